@@ -17,8 +17,8 @@ LAYERS = [
     {"presets"},
     {"wrappers", "policies", "momentum"},
     {"stages"},
-    {"matrix"},
     {"extend"},
+    {"matrix"},
     {"core", "precision", "extras"},
 ]
 MODULES = {
@@ -67,7 +67,6 @@ def test_imports_point_down_the_layers_with_no_cycle():
 
 def test_built_in_stages_use_only_the_public_extension_api():
     assert get_imported_packages("stages") == {"stages", "matrix", "extend"}
-    assert get_imported_packages("matrix") == {"matrix", "extend"}
 
 
 def test_training_knows_no_stage():

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gsgd_optax.extend import Tree, trees
+from gsgd_optax.core import trees
+from gsgd_optax.core.trees import Tree
 from gsgd_optax.matrix.roles import infer_roles
 
 

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from gsgd_optax.extend import Path, Tree, trees
+from gsgd_optax.core import trees
+from gsgd_optax.core.trees import Path, Tree
 from gsgd_optax.matrix.param_role import ParamRole
 
 Shape = tuple[int, ...]

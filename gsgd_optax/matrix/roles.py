@@ -5,7 +5,8 @@ from typing import Any
 
 import jax
 
-from gsgd_optax.extend import Path, Tree, trees
+from gsgd_optax.core import trees
+from gsgd_optax.core.trees import Path, Tree
 from gsgd_optax.matrix.param_role import KINDS, ParamRole
 from gsgd_optax.matrix.role_inference import get_trained_shape, infer_leaf_roles
 

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from gsgd_optax.extend import Tree, sharding
+from gsgd_optax.core import sharding
+from gsgd_optax.core.trees import Tree
 from gsgd_optax.matrix.roles import ParamRole
 
 MAX_STACK_SIZE = 2**26  # Elements on one device: 256 MiB in float32.
