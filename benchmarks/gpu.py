@@ -18,6 +18,7 @@ import optax
 
 import gsgd_optax as gx
 from benchmarks import runners, traffic
+from benchmarks.cost_model import estimate_cost
 from benchmarks.runners import LEARNING_RATE
 from benchmarks.steps import PAIRS
 from benchmarks.timing import (
@@ -217,11 +218,11 @@ def get_bandwidth_cases():
 
 def describe_compiled_step(optimizer, params):
     compiled = traffic.compile_for_h100(optimizer, params)
-    kernel_count, byte_count = traffic.count_traffic(compiled)
+    cost = estimate_cost(compiled.as_text())
     moved, peak = (
-        size / optax.tree.size(params) for size in (byte_count, get_peak_bytes(compiled))
+        size / optax.tree.size(params) for size in (cost.byte_count, get_peak_bytes(compiled))
     )
-    return f"{kernel_count} / {moved:.1f} / {peak:.1f}"
+    return f"{cost.kernel_count:.0f} / {moved:.1f} / {peak:.1f}"
 
 
 def report_compiled_steps():

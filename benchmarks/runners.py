@@ -55,6 +55,27 @@ def get_gpt_shapes(layer_count, width, vocabulary_size=50257, has_biases=True):
     return {**embeddings, "norm": norm, **{f"layer_{i}": layer for i in range(layer_count)}}
 
 
+def get_llama_shapes(layer_count, width, hidden_width, key_width, vocabulary_size=32000):
+    """Llama's parameters: grouped-query attention, a gated MLP and an untied head."""
+    kernels = {
+        "query": (width, width),
+        "key": (width, key_width),
+        "value": (width, key_width),
+        "attention_out": (width, width),
+        "gate": (width, hidden_width),
+        "up": (width, hidden_width),
+        "mlp_out": (hidden_width, width),
+    }
+    norm = {"scale": (width,)}
+    layer = {name: {"kernel": shape} for name, shape in kernels.items()}
+    return {
+        "embedding": (vocabulary_size, width),
+        "lm_head": {"kernel": (width, vocabulary_size)},
+        "norm": norm,
+        **{f"layer_{i}": layer | {"norm_1": norm, "norm_2": norm} for i in range(layer_count)},
+    }
+
+
 def get_resnet50_shapes():
     kernels, channels = [(7, 7, 3, 64)], 64
     for width, block_count in ((64, 3), (128, 4), (256, 6), (512, 3)):

@@ -5,7 +5,6 @@ Without a GPU it needs JAX_PLATFORMS=cpu, `ptxas` on PATH, and the CUDA plugin f
 """
 
 import math
-import re
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,7 @@ import optax
 from jax.experimental import topologies
 
 import gsgd_optax as gx
+from benchmarks.cost_model import estimate_cost
 from benchmarks.runners import LEARNING_RATE, count_bytes, jit_step
 from benchmarks.timing import format_table, publish_result
 
@@ -36,8 +36,7 @@ _H100_PROPERTIES = {
     "block_dim_limit_z": 2**16 - 1,
     "cuda_compute_capability": "{ major: 9 }",
 }
-_INSTRUCTION = re.compile(r"^\s*(?:ROOT )?(%\S+) = (.+?) ([a-z-]+)\(([^)]*)\)", re.MULTILINE)
-_ARRAY_TYPE = re.compile(r"(pred|[a-z]+\d+)\[([\d,]*)\]")
+COMPILER_OPTIONS = {"xla_gpu_autotune_level": 0}
 
 ADAMW_VARIANTS = {
     "default state": {},
@@ -47,45 +46,38 @@ ADAMW_VARIANTS = {
 }
 
 
-def compile_for_h100(optimizer, params):
+def get_abstract_h100s(count):
+    """Devices to compile for, in hosts of eight."""
     jax.devices()  # Loads the plugin.
     properties = " ".join(f"{name}: {value}" for name, value in _H100_PROPERTIES.items())
     config = (
         f'gpu_device_info {{ {properties} }} platform_name: "CUDA" dnn_version_info {{ major: 9 }}'
     )
-    topology = topologies.get_topology_desc("h100", "cuda", target_config=config, topology="1x1x1")
-    sharding = jax.sharding.SingleDeviceSharding(topology.devices[0])
-    arguments = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
-        (params, jax.eval_shape(optimizer.init, params), params),
+    shape = f"1x{math.ceil(count / 8)}x{min(count, 8)}"
+    return topologies.get_topology_desc(
+        "h100", "cuda", target_config=config, topology=shape
+    ).devices
+
+
+def set_shardings(tree, shardings):
+    return jax.tree.map(
+        lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+        tree,
+        jax.tree.broadcast(shardings, tree),
     )
-    return jit_step(optimizer).lower(*arguments).compile({"xla_gpu_autotune_level": 0})
 
 
-def count_traffic(compiled):
-    """The kernels of the entry computation, and the bytes of their operands and results."""
-    entry = compiled.as_text().partition("\nENTRY ")[2].partition("\n}")[0]
-    sizes, kernel_count, byte_count = {}, 0, 0
-    for name, result_type, opcode, operands in _INSTRUCTION.findall(entry):
-        sizes[name] = sum(
-            math.prod(int(n) for n in shape.split(",") if n)
-            * int(re.sub(r"\D", "", dtype) or 8)
-            // 8
-            for dtype, shape in _ARRAY_TYPE.findall(result_type)
-        )
-        if opcode in ("fusion", "copy", "custom-call"):
-            kernel_count += 1
-            byte_count += sizes[name] + sum(
-                sizes[x] for x in set(re.findall(r"%[^\s,]+", operands))
-            )
-    return kernel_count, byte_count
+def compile_for_h100(optimizer, params):
+    sharding = jax.sharding.SingleDeviceSharding(get_abstract_h100s(1)[0])
+    arguments = set_shardings((params, jax.eval_shape(optimizer.init, params), params), sharding)
+    return jit_step(optimizer).lower(*arguments).compile(COMPILER_OPTIONS)
 
 
 def describe_traffic(optimizer, shape, dtype):
     """Bytes stored and moved for each weight, counting weights, gradients and state."""
     params = {"w": jax.ShapeDtypeStruct(shape, dtype)}
     stored = count_bytes((params, params, jax.eval_shape(optimizer.init, params)))
-    moved = count_traffic(compile_for_h100(optimizer, params))[1]
+    moved = estimate_cost(compile_for_h100(optimizer, params).as_text()).byte_count
     return f"{stored / math.prod(shape):.1f} / {moved / math.prod(shape):.1f}"
 
 
