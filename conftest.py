@@ -19,7 +19,7 @@ if not os.environ.get("GSGD_TEST_OPTIMIZED"):
         os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The workers share a GPU.
 jax.config.update("jax_default_matmul_precision", "highest")  # For the tests' own losses.
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", 8)
 matplotlib.use("Agg")
 settings.register_profile("quick", max_examples=15, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")

@@ -7,7 +7,7 @@ shardings and argument checks.
 from gsgd_optax.core import sharding, tree_math, trees, validation
 from gsgd_optax.core.composition import make_preset
 from gsgd_optax.core.sharding import require_whole_arrays
-from gsgd_optax.core.stage import Transformation, make_stage, make_stateless_stage
+from gsgd_optax.core.stage import StackableStage, Transformation, make_stage, make_stateless_stage
 from gsgd_optax.core.state import (
     Buffer,
     FirstMomentState,
@@ -29,6 +29,14 @@ from gsgd_optax.core.validation import (
     injectable,
     is_zero,
 )
+from gsgd_optax.matrix.stack_layout import StackLayout
+from gsgd_optax.matrix.stage import (
+    MatrixStage,
+    check_layout,
+    get_layout,
+    make_matrix_stage,
+    partition_automatically,
+)
 from gsgd_optax.precision.master_weights import master_weights
 from gsgd_optax.precision.storage import check_state_dtype, is_compact, unpack
 
@@ -36,10 +44,13 @@ __all__ = [
     "Buffer",
     "FirstMomentState",
     "LeafArray",
+    "MatrixStage",
     "Path",
     "Range",
     "Scalar",
     "ScalarOrSchedule",
+    "StackLayout",
+    "StackableStage",
     "StateAccessor",
     "Transformation",
     "Tree",
@@ -47,17 +58,21 @@ __all__ = [
     "check_count",
     "check_decay",
     "check_fraction",
+    "check_layout",
     "check_nonnegative",
     "check_positive",
     "check_state_dtype",
     "evaluate_schedule",
+    "get_layout",
     "injectable",
     "is_compact",
     "is_zero",
+    "make_matrix_stage",
     "make_preset",
     "make_stage",
     "make_stateless_stage",
     "master_weights",
+    "partition_automatically",
     "require_whole_arrays",
     "sharding",
     "tree_math",

@@ -20,8 +20,8 @@ def make_five_stages(rate):
     )
 
 
-def make_normuon(rate):
-    stages = gx.ema_first_moment(), gx.orthogonalize(), gx.normalize_rows()
+def make_normuon(rate, roles=None):
+    stages = gx.ema_first_moment(), gx.orthogonalize(roles=roles), gx.normalize_rows(roles=roles)
     return gx.extend.make_preset(*stages, gx.lr_schedule(rate))
 
 

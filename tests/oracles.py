@@ -135,8 +135,11 @@ def one_sided_soap(grads, alpha):
     return W
 
 
-def soap(W, grads, alpha, b1, b2, eps, decay, interval, max_size):
-    """Algorithm 3 of Vyas et al. 2024, refreshed after each of the first 10 steps too."""
+def soap(W, grads, alpha, b1, b2, eps, decay, interval, leads):
+    """Algorithm 3 of Vyas et al. 2024, refreshed after each of the first 10 steps too.
+
+    Each side is refreshed `leads` steps before the end of an interval, or never for a lead of None.
+    """
     QL, QR = map(np.eye, W.shape)
     L = R = M = V = 0
     for t, G in enumerate(grads, 1):
@@ -145,7 +148,10 @@ def soap(W, grads, alpha, b1, b2, eps, decay, interval, max_size):
         N = (QL.T @ M @ QR) / (1 - b1**t) / (np.sqrt(V / (1 - b2**t)) + eps)
         W = W - alpha * (QL @ N @ QR.T + decay * W)
         L, R = b2 * L + (1 - b2) * G @ G.T, b2 * R + (1 - b2) * G.T @ G
-        if t <= 10 or (t - 10) % interval == 0:
-            QL = refresh_basis(L, QL) if len(QL) <= max_size else QL
-            QR = refresh_basis(R, QR) if len(QR) <= max_size else QR
+        QL, QR = (
+            refresh_basis(C, Q)
+            if lead is not None and (t <= 10 or (t + lead - 10) % interval == 0)
+            else Q
+            for C, Q, lead in zip((L, R), (QL, QR), leads, strict=True)
+        )
     return W

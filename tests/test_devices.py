@@ -24,7 +24,7 @@ RATE, STEPS = 0.05, 5
 
 
 def make_mesh(axis_type=AxisType.Auto):
-    return jax.make_mesh((4,), ("d",), axis_types=(axis_type,), devices=jax.devices("cpu"))
+    return jax.make_mesh((4,), ("d",), axis_types=(axis_type,), devices=jax.devices("cpu")[:4])
 
 
 def put_on_mesh(tree, specs, mesh):
@@ -149,7 +149,7 @@ def test_data_parallel_replicas_stay_identical_though_each_has_its_own_loss(name
         return jax.lax.scan(scan_body, (params, optimizer.init(params)), length=STEPS)[0][0]["w"]
 
     shards = jax.tree.map(lambda x: x.reshape(4, 12, *x.shape[1:]), data)
-    replicas = np.asarray(jax.pmap(run_replica, "d", devices=jax.devices("cpu"))(shards))
+    replicas = np.asarray(jax.pmap(run_replica, "d", devices=jax.devices("cpu")[:4])(shards))
     assert_identical(replicas, np.stack([replicas[0]] * 4))
     assert_close(replicas[0], train(optimizer, lambda p: mean_loss(p, data), params)["w"], 1e-6)
 
@@ -213,7 +213,7 @@ def test_a_loss_is_averaged_only_over_devices_that_share_the_gradient(name):
         return train(optimizer, lambda p: mean_loss(p, batch), params)
 
     assert_close(
-        jax.pmap(run_independently, devices=jax.devices("cpu"))(shards),
+        jax.pmap(run_independently, devices=jax.devices("cpu")[:4])(shards),
         jax.vmap(run_independently)(shards),
         1e-9,
     )

@@ -1,5 +1,6 @@
 """Preserving the sharding of state and updates."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from gsgd_optax.core.trees import Tree, format_path, index_by_path, is_key
 
@@ -53,8 +54,51 @@ def match_sharding(new: Any, old: Any) -> Any:
     if sharding.mesh.auto_axes:
         # Nothing is taken from `old` but its sharding. JAX's shard_alike would tie together all
         # arrays of one shape, as its lowering is cached with the group's id.
-        new = jnp.where(False, old.astype(new.dtype), _barrier.bind(new))
+        new = jnp.where(False, old.astype(new.dtype), _barrier.bind(new, direction="BACKWARD"))
     return new
+
+
+def fix_sharding(x: jax.Array) -> jax.Array:
+    """Keep the consumers of `x` from changing its sharding, on automatic axes."""
+    return _barrier.bind(x, direction="FORWARD")
+
+
+def copy_sharding(x: jax.Array, template: jax.Array) -> jax.Array:
+    """`match_sharding` on automatic axes, where neither array may take the other's sharding."""
+    if jax.typeof(template).sharding.mesh.size <= 1 or _is_concrete(x):
+        return match_sharding(x, template)
+    isolated = _barrier.bind(x, direction="NONE")
+    return fix_sharding(jnp.where(False, fix_sharding(template).astype(x.dtype), isolated))
+
+
+def get_mesh(tree: Tree) -> Any:
+    """The abstract mesh of the arrays of `tree`, which is empty on one device."""
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree))
+    return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.AbstractMesh((), ()))
+
+
+def make_axes_auto(mesh: Any) -> Any:
+    types = tuple(AxisType.Auto if x == AxisType.Explicit else x for x in mesh.axis_types)
+    return mesh.update(axis_types=types) if mesh.explicit_axes else mesh
+
+
+def use_auto_axes(tree: Tree) -> Any:
+    """A context with no explicit axes. Arrays enter it through `trees.cast_to_context_mesh`."""
+    mesh = get_mesh(tree)
+    if not mesh.explicit_axes:
+        return contextlib.nullcontext()
+    return jax.sharding.use_abstract_mesh(make_axes_auto(mesh))
+
+
+def cast_to_mesh_of(tree: Tree, like: Tree) -> Tree:
+    """Leave `use_auto_axes`: give each array the explicit sharding that it has in `like`."""
+    mesh = get_mesh(like)
+    if not mesh.explicit_axes:
+        return tree
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.tree.map(
+            lambda x, y: jax.sharding.reshard(x, jax.typeof(y).sharding.spec), tree, like
+        )
 
 
 def with_auto_axes(function: Callable[..., Any], like: Tree) -> Callable[..., Any]:
@@ -89,20 +133,18 @@ def _is_concrete(x: Any) -> bool:
     return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
 
 
-def _lower_barrier(_: Any, x: Any) -> list[Any]:
+def _lower_barrier(_: Any, x: Any, direction: str) -> list[Any]:
     if not jax.config.values["jax_use_shardy_partitioner"]:
         return [x]  # The GSPMD partitioner has no such operation.
-    backward = ir.IntegerAttr.get(
-        ir.IntegerType.get_signless(32), sdy.PropagationDirection.BACKWARD
-    )
-    return [sdy.propagation_barrier(x, backward)]
+    value = getattr(sdy.PropagationDirection, direction)
+    return [sdy.propagation_barrier(x, ir.IntegerAttr.get(ir.IntegerType.get_signless(32), value))]
 
 
 # The partitioner reads "replicated" as "no preference", so sharded state would spread its sharding
-# to replicated weights. This identity stops a sharding from flowing forward.
+# to replicated weights. This identity lets a sharding flow only in `direction`.
 _barrier = Primitive("gsgd_sharding_barrier")
-_barrier.def_impl(lambda x: x)
-_barrier.def_abstract_eval(lambda x: x)
-ad.deflinear2(_barrier, lambda cotangent, _: [cotangent])
+_barrier.def_impl(lambda x, direction: x)
+_barrier.def_abstract_eval(lambda x, direction: x)
+ad.deflinear2(_barrier, lambda cotangent, _, direction: [cotangent])
 batching.defvectorized(_barrier)
 mlir.register_lowering(_barrier, _lower_barrier)

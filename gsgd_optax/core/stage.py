@@ -26,6 +26,10 @@ from gsgd_optax.precision import storage
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 
 
+class StackableStage(optax.GradientTransformationExtraArgs):
+    """A stage whose result is the same whether or not the matrices of its terms are stacked."""
+
+
 def make_stage(
     name: str,
     update: Callable[[UpdateContext, StateAccessor], Any],
@@ -34,6 +38,7 @@ def make_stage(
     state_dtype: Any = None,
     scalars: Mapping[str, float] | None = None,
     debias_decay: ScalarOrSchedule | None = None,
+    is_elementwise: bool = False,
 ) -> Transformation:
     r"""Make a stage from its line of the formula and a declaration of its state.
 
@@ -45,6 +50,8 @@ def make_stage(
         state_dtype: `bfloat16` or `int8` to store the buffers compactly.
         scalars: The initial values of named real scalars. A preset stores all in one array.
         debias_decay: The $\gamma$ whose bias `state.debias` corrects.
+        is_elementwise: Whether each element depends only on the same element of $g$, the terms and
+            the buffers. `eigenbasis` then runs the stage on stacks of matrices, which is faster.
 
     Examples:
         >>> def update(context, state):
@@ -107,15 +114,20 @@ def make_stage(
         accessor = StateAccessor(state, spec, context, debias_decay)
         return _check_output(name, update(context, accessor), context), accessor.build_state()
 
-    return Transformation(init_state, update_state)
+    return (StackableStage if is_elementwise else Transformation)(init_state, update_state)
 
 
 def make_stateless_stage(
-    name: str, update: Callable[[UpdateContext], Any], state: Any = None
+    name: str,
+    update: Callable[[UpdateContext], Any],
+    state: Any = None,
+    *,
+    is_elementwise: bool = False,
 ) -> Transformation:
     r"""Make a stage that needs neither state nor the step $k$, from `update(context) -> context`.
 
     `state` is an empty NamedTuple that marks the stage in the optimizer's state.
+    `is_elementwise` is as in `make_stage`.
 
     Examples:
         >>> halve = gx.extend.make_stateless_stage("halve", lambda c: c.write(m=c.g / 2))
@@ -128,7 +140,8 @@ def make_stateless_stage(
         context = _enter_stage(name, grads, params, extra, None)
         return _check_output(name, update(context), context), state
 
-    return Transformation(lambda _: optax.EmptyState() if state is None else state, update_state)
+    stage_type = StackableStage if is_elementwise else Transformation
+    return stage_type(lambda _: optax.EmptyState() if state is None else state, update_state)
 
 
 def _enter_stage(name: str, grads: Any, params: Tree, extra: Any, stored: Tree) -> UpdateContext:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from gsgd_optax.core import sharding, trees
@@ -92,7 +93,9 @@ def evaluate_schedule(value: ScalarOrSchedule, k: jax.Array) -> Scalar:
         value = value(jnp.asarray(k).astype(int))
         if jnp.ndim(value):
             raise ValueError(f"a schedule must return a scalar, got shape {jnp.shape(value)}")
-    return float(value) if isinstance(value, numbers.Real) else jnp.asarray(value)
+    if isinstance(value, numbers.Real):
+        return float(value)
+    return jnp.asarray(trees.cast_to_context_mesh(value))
 
 
 def compute_log_decay(decay: ScalarOrSchedule, k: jax.Array, dtype: Any) -> jax.Array:
@@ -229,6 +232,10 @@ class StateAccessor:
     def _store(self, name: str, value: Tree, bound_rule: storage.BoundRule | None) -> Tree:
         old, skipped = self._old[name], self._context.skipped
         spec = self._specs.get(name)
+        if any(map(np.ndim, jax.tree.leaves(skipped))):  # A stack has a flag for each matrix.
+            if isinstance(spec, Buffer):
+                value, bound_rule = jax.tree.map(jnp.where, skipped, self[name], value), None
+            skipped = jax.tree.map(np.all, skipped)
         if isinstance(spec, LeafArray):
             if not jax.tree.leaves(value):
                 return value

@@ -205,7 +205,22 @@ def promote_dtypes(first: Any, second: Any) -> Any:
 
 def cast_constant(value: Any, tree: Tree) -> Any:
     """A hyperparameter for arithmetic on `tree`: a Python float, or a scalar of its dtype."""
-    return float(value) if isinstance(value, numbers.Real) else cast(value, get_scalar_dtype(tree))
+    if isinstance(value, numbers.Real):
+        return float(value)
+    return cast(cast_to_context_mesh(value), get_scalar_dtype(tree))
+
+
+def cast_to_context_mesh(tree: Tree) -> Tree:
+    """Make arrays with explicit axes usable inside `sharding.use_auto_axes`. Nothing moves."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.explicit_axes or not mesh.auto_axes:
+        return tree
+
+    def cast_leaf(x: Any) -> Any:
+        is_explicit = isinstance(x, jax.Array) and jax.typeof(x).sharding.mesh.explicit_axes
+        return jax.sharding.reshard(x, jax.sharding.PartitionSpec()) if is_explicit else x
+
+    return jax.tree.map(cast_leaf, tree)
 
 
 def _is_metadata_box(node: Any) -> bool:

@@ -1,5 +1,6 @@
 """The value passed between stages: the raw gradient and the terms written so far."""
 
+import abc
 import dataclasses
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -16,6 +17,13 @@ OPEN_CHAIN_MESSAGE = (
     "before the first stage or after that closing one. To transform w⊙m, use gx.map_direction."
 )
 _EXAMPLE_WRITERS = {"v": "ema_second_moment", "m": "ema_first_moment", "mean": "ema_first_moment"}
+
+
+class DeferredTerm(abc.ABC):
+    """A direction that is held in another layout until `get_direction` reads it."""
+
+    @abc.abstractmethod
+    def resolve(self, context: "UpdateContext") -> Tree: ...
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -62,7 +70,7 @@ class UpdateContext:
     stage_names: tuple[str, ...] = ()  # The stages so far. The last one is running.
     writers: dict[str, str] = dataclasses.field(default_factory=dict)
     read_terms: set[str] = dataclasses.field(default_factory=set)
-    stack_cache: dict[Any, Any] = dataclasses.field(default_factory=dict)  # For map_matrices.
+    layout: Any = None  # The StackLayout of g and the terms, if they are stacked.
 
     @classmethod
     def from_gradients(cls, grads: Tree, params: Tree, stored: Tree = None) -> "UpdateContext":
@@ -85,12 +93,11 @@ class UpdateContext:
             input_params=params,
         )
 
-    def make_inner_context(self, g: Tree) -> "UpdateContext":
+    def make_inner_context(self, g: Tree, layout: Any = None) -> "UpdateContext":
         """A context with no terms, for stages that a stage runs on the gradient `g`."""
-        inputs = self.skipped, self.input_grads, self.input_params
-        return UpdateContext(
-            g, self.params, *inputs, stage_names=self.stage_names, stack_cache=self.stack_cache
-        )
+        skipped = self.skipped if layout is None else layout.stack_skipped()
+        inputs = skipped, self.input_grads, self.input_params
+        return UpdateContext(g, self.params, *inputs, stage_names=self.stage_names, layout=layout)
 
     @property
     def stage_name(self) -> str:
@@ -139,6 +146,8 @@ class UpdateContext:
 
     def get_direction(self) -> Tree:
         r"""$T(w \odot m)$, with $w = 1$ and $m = g$ where no stage wrote them."""
+        if isinstance(self.direction, DeferredTerm):
+            return self.direction.resolve(self)
         if "direction" in self.writers:
             return self.direction
         if "v" in self.writers and "v" not in self.read_terms:

@@ -1,82 +1,82 @@
-"""Orthonormal bases that track the leading eigenvectors of a stack of covariance matrices."""
+"""Orthonormal bases Q that track the eigenvectors of C = avg(G Gᵀ), for a stack of matrices.
+
+A refresh is one step of power iteration, U ← QR(C U), on the tracked columns U of Q. `product` is
+`multiply` at the precision of the rotations.
+"""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from gsgd_optax.matrix.polar import adjoint, multiply, scale_to_unit_max
+from gsgd_optax.matrix import qr
+from gsgd_optax.matrix.products import adjoint, multiply, scale_to_unit_max
+
+Product = Callable[[jax.Array, jax.Array], jax.Array]
 
 
-class Basis(NamedTuple):
-    """An orthonormal Q whose first columns U follow the leading eigenvectors of C = avg(G Gᵀ).
+def _regularize_target(power: jax.Array, u: jax.Array) -> jax.Array:
+    """A small multiple of the old basis decides the directions in which there is no gradient."""
+    return scale_to_unit_max(power)[0] + 1e-5 * u
 
-    In a full basis U is all of Q. Otherwise Q is the block reflector I − P Yᵀ with Y = E − U,
-    where E is the first columns of I, so that time and memory are linear in the axis.
-    """
 
+class FullBasis(NamedTuple):
     u: jax.Array
+    covariance: jax.Array
+
+    def rotate_in(self, x: jax.Array, product: Product) -> jax.Array:
+        return product(adjoint(self.u), x)
+
+    def rotate_out(self, x: jax.Array, product: Product) -> jax.Array:
+        return product(self.u, x)
+
+    def add_gradient(self, g: jax.Array, decay: Any, product: Product) -> "FullBasis":
+        return self._replace(covariance=decay * self.covariance + product(g, adjoint(g)))
+
+    def refresh(self, precision: str) -> "FullBasis":
+        target = _regularize_target(multiply(self.covariance, self.u, precision), self.u)
+        u = qr.orthonormalize(target, precision)
+        return self._replace(u=jnp.where(jnp.isnan(u).any((1, 2), keepdims=True), self.u, u))
+
+
+class LowRankBasis(NamedTuple):
+    """Q = I − W Vᵀ, a product of reflections, so that time and memory are linear in the axis."""
+
+    w: jax.Array
+    v: jax.Array
     sketch: jax.Array  # C U
-    p: jax.Array | None
 
-    @staticmethod
-    @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))  # One compilation in an eager init.
-    def make_identity(matrix_count: int, size: int, rank: int | None, dtype: Any) -> "Basis":
-        # Up to twice the rank, the dense product costs no more than the reflector.
-        is_full = rank is None or size <= 2 * rank
-        eye = jnp.eye(size, size if is_full else rank, dtype=dtype)
-        u = jnp.broadcast_to(eye, (matrix_count, *eye.shape))
-        return Basis(u, jnp.zeros_like(u), None if is_full else jnp.zeros_like(u))
+    def get_u(self) -> jax.Array:
+        size, rank = self.w.shape[-2:]
+        columns = jnp.eye(size, rank, dtype=self.w.dtype)[None]
+        return columns - multiply(self.w, adjoint(self.v[:, :rank]))
 
-    def _get_y(self) -> jax.Array:
-        eye = jnp.eye(self.u.shape[-2], self.u.shape[-1], dtype=self.u.dtype)
-        return jnp.broadcast_to(eye, self.u.shape) - self.u
+    def rotate_in(self, x: jax.Array, product: Product) -> jax.Array:
+        return x - product(self.v, product(adjoint(self.w), x))
 
-    def rotate_in(self, x: jax.Array, precision: str) -> jax.Array:
-        """Qᵀ x"""
-        if self.p is None:
-            return multiply(adjoint(self.u), x, precision)
-        return x - multiply(self._get_y(), multiply(adjoint(self.p), x, precision), precision)
+    def rotate_out(self, x: jax.Array, product: Product) -> jax.Array:
+        return x - product(self.w, product(adjoint(self.v), x))
 
-    def rotate_out(self, x: jax.Array, precision: str) -> jax.Array:
-        """Q x"""
-        if self.p is None:
-            return multiply(self.u, x, precision)
-        return x - multiply(self.p, multiply(adjoint(self._get_y()), x, precision), precision)
-
-    def add_gradient(self, g: jax.Array, decay: Any, precision: str) -> "Basis":
-        """C ← decay·C + G Gᵀ"""
-        g = g.astype(self.u.dtype)
-        increment = multiply(g, multiply(adjoint(g), self.u, precision), precision)
+    def add_gradient(self, g: jax.Array, decay: Any, product: Product) -> "LowRankBasis":
+        increment = product(g, product(adjoint(g), self.get_u()))
         return self._replace(sketch=decay * self.sketch + increment)
 
-    def refresh(self) -> "Basis":
-        """One step of power iteration: U ← QR(C U)."""
-        # On CPU, a batched LAPACK call blocks a thread of XLA's pool while its parts wait for that
-        # pool, so concurrent calls can deadlock. A call on one matrix runs on its own thread.
-        return jax.lax.platform_dependent(
-            self,
-            cpu=lambda stack: jax.lax.map(_refresh_matrix, stack),
-            default=Basis._refresh_batch,
-        )
-
-    def _refresh_batch(self) -> "Basis":
-        # A small multiple of the old basis decides the directions in which there is no gradient.
-        target = scale_to_unit_max(self.sketch)[0] + 1e-5 * self.u
-        u, r = jnp.linalg.qr(target)
-        if self.p is None:  # Keep each vector's sign, so that the averages in the basis stay valid.
-            should_flip = jnp.diagonal(r, axis1=-2, axis2=-1).real < 0
-        else:  # Where Householder QR skipped a reflection, make it, or Y would be singular.
-            should_flip = jnp.linalg.qr(jax.lax.stop_gradient(target), mode="raw")[1] == 0
-        u = jnp.where(should_flip[..., None, :], -u, u)
-        basis = Basis(u, multiply(self.sketch, multiply(adjoint(self.u), u)), None)
-        if self.p is None:
-            return basis
-        y = basis._get_y()
-        return basis._replace(p=multiply(y, adjoint(jnp.linalg.inv(y[..., : y.shape[-1], :]))))
+    def refresh(self, precision: str) -> "LowRankBasis":
+        u = self.get_u()
+        w, v, _ = qr.compute_reflectors(_regularize_target(self.sketch, u))
+        new_u = LowRankBasis(w, v, self.sketch).get_u()
+        return LowRankBasis(w, v, multiply(self.sketch, multiply(adjoint(u), new_u)))
 
 
-# It stays a call on one matrix under the caller's vmap. sequential_vmap has no reverse derivative.
-_refresh_matrix = jax.custom_jvp(jax.custom_batching.sequential_vmap(Basis._refresh_batch))
-_refresh_matrix.defjvp(lambda primals, tangents: jax.jvp(Basis._refresh_batch, primals, tangents))
+Basis = FullBasis | LowRankBasis
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))  # One compilation in an eager init.
+def make_identity_basis(matrix_count: int, size: int, rank: int | None, dtype: Any) -> Basis:
+    # Up to twice the rank, the dense product costs no more than the reflections.
+    if rank is not None and size > 2 * rank:
+        return LowRankBasis(*(jnp.zeros((matrix_count, size, rank), dtype) for _ in range(3)))
+    u = jnp.broadcast_to(jnp.eye(size, dtype=dtype), (matrix_count, size, size))
+    return FullBasis(u, jnp.zeros_like(u))

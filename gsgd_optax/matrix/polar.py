@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gsgd_optax.matrix.products import adjoint, multiply, scale_to_unit_max
+
 Coefficients = tuple[tuple[float, float, float], ...]
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Jordan et al. 2024.
@@ -23,6 +25,15 @@ _POLAR_EXPRESS = (
     (1.875, -1.25, 0.375),
 )
 _SAFETY_FACTOR = 1.01  # Keeps a singular value that was rounded up inside the next row's range.
+# From modded-nanogpt's optimization track, for X / (1.05·√‖XXᵀ‖_F): four rows do the work of five.
+_SCHATTEN_EXPRESS = (
+    (7.775017 / 1.05, -20.195651 / 1.05**3, 13.911222 / 1.05**5),
+    (3.840921, -2.729411, 0.496824),
+    (3.165287, -2.266876, 0.448736),
+    (2.269859, -1.661139, 0.428899),
+    _POLAR_EXPRESS[-1],
+)
+_NAMED_TABLES = {"newton_schulz": [NEWTON_SCHULZ], "schatten_express": _SCHATTEN_EXPRESS}
 NORMALIZATIONS = ("frobenius", "spectral", "schatten", "aol")
 
 
@@ -32,31 +43,15 @@ def resolve_coefficients(coefficients: Any, iteration_count: int) -> Coefficient
         table = np.array(_POLAR_EXPRESS)
         table[:-1] /= _SAFETY_FACTOR ** np.array([1, 3, 5])
     elif isinstance(coefficients, str):
-        table = np.array([NEWTON_SCHULZ] if coefficients == "newton_schulz" else [])
+        table = np.array(_NAMED_TABLES.get(coefficients, []))
     else:
         table = np.atleast_2d(np.asarray(coefficients, float))
     if table.ndim != 2 or table.shape[1] != 3:
         raise ValueError(
-            'coefficients must be "polar_express", "newton_schulz", one (a, b, c), or one for each '
-            f"iteration, got {coefficients!r}"
+            f"coefficients must be one of {['polar_express', *_NAMED_TABLES]}, one (a, b, c), or "
+            f"one for each iteration, got {coefficients!r}"
         )
     return tuple(tuple(table[min(i, len(table) - 1)].tolist()) for i in range(iteration_count))
-
-
-def multiply(a: jax.Array, b: jax.Array, precision: str = "highest") -> jax.Array:
-    """a @ b. `precision` applies to float32 and wider; 16-bit operands multiply exactly anyway."""
-    return jnp.matmul(a, b, precision=precision if a.dtype.itemsize > 2 else "default")
-
-
-def adjoint(x: jax.Array) -> jax.Array:
-    return x.mT.conj()
-
-
-def scale_to_unit_max(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each matrix over its largest magnitude, which keeps squares in range, and that divisor."""
-    largest = jnp.abs(x).max((-2, -1), keepdims=True)
-    largest = jnp.where(largest == 0, 1, largest)
-    return x / largest, largest
 
 
 def _compute_gram(x: jax.Array) -> jax.Array:
@@ -73,35 +68,27 @@ def _compute_frobenius(x: jax.Array) -> jax.Array:
     return _compute_root((x * x.conj()).real.sum((-2, -1), keepdims=True))
 
 
-def match_norm(x: jax.Array, source: jax.Array) -> jax.Array:
-    """Each polar factor `x` with the Frobenius norm of its `source`."""
-    source, largest = scale_to_unit_max(source)
-    return x * (largest * (_compute_frobenius(source) / _compute_frobenius(x))).astype(x.dtype)
+def _measure_norm(x: jax.Array, gram: jax.Array, normalization: str, eps: Any, unit: Any) -> Any:
+    """A bound on the singular values of X, which is D / `unit`, from its Gram matrix."""
+    if normalization == "schatten":
+        return _compute_root(jnp.maximum(_compute_frobenius(gram), eps / unit**2))
+    if normalization == "spectral":
+        return jnp.maximum(jnp.linalg.norm(x, 2, (-2, -1), keepdims=True), 1e-10) + eps / unit
+    return _compute_root(_compute_trace(gram)) + eps / unit if normalization == "frobenius" else 1
 
 
-def _bound_singular_values(x: jax.Array, normalization: str, eps: Any) -> jax.Array:
-    """Scale each matrix so that its singular values are at most 1."""
-    x, largest = scale_to_unit_max(x)
-    if normalization == "frobenius":
-        norm = _compute_frobenius(x) + eps / largest
-    elif normalization == "spectral":
-        norm = jnp.maximum(jnp.linalg.norm(x, 2, (-2, -1), keepdims=True), 1) + eps / largest
-    elif normalization == "schatten":
-        norm = _compute_root(jnp.maximum(_compute_frobenius(_compute_gram(x)), eps / largest**2))
-    else:
-        sums = jnp.abs(_compute_gram(x)).sum(-2 if x.shape[-2] > x.shape[-1] else -1, keepdims=True)
-        norm = _compute_root(jnp.maximum(sums, eps / largest**2))
-    return x * (1 / norm)
+def _compute_trace(gram: jax.Array) -> jax.Array:
+    return jnp.trace(gram.real, axis1=-2, axis2=-1)[:, None, None]
 
 
 def _split_into_segments(coefficients: Coefficients, x: jax.Array) -> list[Coefficients]:
     """Runs of iterations that update the Gram matrix in place of recomputing it from X.
 
     That takes fewer operations from an aspect ratio of 1.5. Each iteration multiplies the Gram
-    matrix's rounding error by a², so a run ends before that error reaches 0.15.
+    matrix's rounding error by a², so a run ends before that error reaches 0.1.
     """
     is_cheaper = max(x.shape[-2:]) > 1.5 * min(x.shape[-2:])
-    max_growth = min(0.15 / float(jnp.finfo(x.dtype).eps), 1e6) if is_cheaper else 0
+    max_growth = min(0.1 / float(jnp.finfo(x.dtype).eps), 1e6) if is_cheaper else 0
     segments: list[Coefficients] = []
     for row in coefficients:
         if segments and math.prod(a * a for a, _, _ in segments[-1]) < max_growth:
@@ -111,39 +98,61 @@ def _split_into_segments(coefficients: Coefficients, x: jax.Array) -> list[Coeff
     return segments
 
 
-def _iterate(x: jax.Array, coefficients: Coefficients, dtype: Any) -> jax.Array:
+def _iterate(
+    d: jax.Array,
+    eps: Any,
+    coefficients: Coefficients,
+    normalization: str,
+    keep_norm: bool,
+    dtype: Any,
+) -> jax.Array:
     """X ← (a + b·XXᵀ + c·(XXᵀ)²) X for each row of `coefficients`, in `dtype`."""
-    y, is_tall = x.astype(dtype), x.shape[-2] > x.shape[-1]
-    identity = jnp.eye(min(x.shape[-2:]), dtype=x.dtype)[None]
-    for segment in _split_into_segments(coefficients, y):
-        gram, product = _compute_gram(y), None
+    (x, unit), is_tall = scale_to_unit_max(d), d.shape[-2] > d.shape[-1]
+    if jnp.finfo(dtype).maxexp < 100:  # float16 cannot hold the square of that Gram matrix.
+        x, unit = x / _compute_frobenius(x), unit * _compute_frobenius(x)
+    y = x.astype(dtype)
+    gram = _compute_gram(y)
+    input_norm = _compute_root(_compute_trace(gram.astype(d.dtype)))
+    if normalization == "aol":
+        sums = jnp.abs(gram.astype(d.dtype)).sum(-2 if is_tall else -1, keepdims=True)
+        y = (x / _compute_root(jnp.maximum(sums, eps / unit**2))).astype(dtype)
+        gram = _compute_gram(y)
+    # The first factor divides X by its norm, which saves a pass over X.
+    s = 1 / _measure_norm(x, gram.astype(d.dtype), normalization, eps, unit)
+    identity = jnp.eye(gram.shape[-1], dtype=d.dtype)[None]
+    for segment_index, segment in enumerate(_split_into_segments(coefficients, y)):
+        gram, product = _compute_gram(y) if segment_index else gram, None
         for index, (a, b, c) in enumerate(segment):
-            # In the dtype of x, since bfloat16 would round the coefficients.
-            linear, quadratic = gram.astype(x.dtype), multiply(gram, gram).astype(x.dtype)
-            factor = (a * identity + b * linear + c * quadratic).astype(dtype)
+            # In the dtype of D, since bfloat16 would round the coefficients.
+            linear, quadratic = gram.astype(d.dtype), multiply(gram, gram).astype(d.dtype)
+            factor, s = (
+                (a * s * identity + b * s**3 * linear + c * s**5 * quadratic).astype(dtype),
+                1,
+            )
             product = factor if product is None else multiply(factor, product)
             if index < len(segment) - 1:
                 gram = multiply(multiply(factor, gram), adjoint(factor))
         assert product is not None
         y = multiply(y, adjoint(product)) if is_tall else multiply(product, y)
-    return y.astype(x.dtype)
+    x = y.astype(d.dtype)
+    return x * (unit * (input_norm / _compute_frobenius(x))).astype(x.dtype) if keep_norm else x
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
 def compute_polar_factor(
-    x: jax.Array, coefficients: Coefficients, normalization: str, dtype: Any, eps: Any
+    d: jax.Array,
+    eps: Any,
+    coefficients: Coefficients,
+    normalization: str,
+    keep_norm: bool,
+    dtype: Any,
 ) -> jax.Array:
-    """About UVᵀ for each X = UΣVᵀ. A `dtype` of None is bfloat16 for float32 on accelerators."""
-    x, iterate = (
-        _bound_singular_values(x, normalization, eps),
-        functools.partial(_iterate, coefficients=coefficients),
-    )
-    if jnp.iscomplexobj(x) or (dtype is None and x.dtype != jnp.float32):
-        return iterate(x, dtype=x.dtype)
+    """About UVᵀ for each D = UΣVᵀ. A `dtype` of None is bfloat16 for float32 on accelerators."""
+    iterate = functools.partial(_iterate, d, eps, coefficients, normalization, keep_norm)
+    if jnp.iscomplexobj(d) or (dtype is None and d.dtype != jnp.float32):
+        return iterate(d.dtype)
     if dtype is not None:
-        return iterate(x, dtype=dtype)
+        return iterate(dtype)
     return jax.lax.platform_dependent(
-        x,
-        cpu=functools.partial(iterate, dtype=x.dtype),
-        default=functools.partial(iterate, dtype=jnp.bfloat16),
+        cpu=lambda: iterate(d.dtype), default=lambda: iterate(jnp.bfloat16)
     )

@@ -48,6 +48,8 @@ def subsample_tree(tree: Tree, weighted: bool = False, proportional: bool = Fals
         return sample * (x.size / sample.size) if weighted and sample.size < x.size else sample
 
     def gather_entries(*leaves: jax.Array) -> jax.Array:
-        return jax.lax.concatenate([subsample_leaf(x) for x in leaves], 0)
+        # Without the barrier, XLA compiles the concatenation again for each use.
+        samples = jax.lax.concatenate([subsample_leaf(x) for x in leaves], 0)
+        return jax.lax.optimization_barrier(samples)
 
     return sharding.with_auto_axes(gather_entries, like=0.0)(*leaves)

@@ -17,9 +17,9 @@ from gsgd_optax.extend import (
     injectable,
     make_preset,
 )
-from gsgd_optax.matrix import stacking
 from gsgd_optax.matrix.param_role import MATRIX_KINDS
 from gsgd_optax.matrix.roles import infer_roles
+from gsgd_optax.matrix.stack_plan import plan_stacks
 from gsgd_optax.policies.prodigy import bounded_prodigy
 from gsgd_optax.presets.optional_stages import make_decay_stage
 from gsgd_optax.stages import orthogonalization
@@ -41,10 +41,10 @@ def _is_narrow_transformer(tree: Tree, roles: Any) -> bool:
     A transformer gains most from it, and applies each matrix to many tokens in a step.
     """
     leaf_roles = infer_roles(tree, roles)
-    plans = stacking.plan_stacks(tree, leaf_roles, MATRIX_KINDS)
+    plans = plan_stacks(tree, leaf_roles, MATRIX_KINDS)
     return (
         any(role.kind == "embedding" for role in jax.tree.leaves(leaf_roles))
-        and sum(sum(plan.matrix_counts) for plan in plans) >= 4
+        and sum(plan.shape[0] for plan in plans) >= 4
         and all(min(plan.fan_in, plan.fan_out) <= 256 for plan in plans)
     )
 
@@ -140,6 +140,9 @@ def auto(
             ema_second_moment(_compute_second_decay, debias=True, state_dtype=state_dtype),
             variance_correction(0.0),
             orthogonalization.orthogonalize(
+                "schatten_express",
+                4,
+                normalization="schatten",
                 keep_norm=True,
                 skip_on_cpu=should_skip_on_cpu,
                 kinds=() if orthogonalize is False else MATRIX_KINDS,
@@ -147,6 +150,7 @@ def auto(
             ),
             balance_rows(0.4, min_rms=0.1, kinds=("matrix",), roles=roles),
             balance_rows(0.1, min_rms=0.1, kinds=("head",), roles=roles),
+            dtype=jnp.bfloat16,
             kinds=MATRIX_KINDS,
             roles=roles,
         ),

@@ -86,7 +86,8 @@ def _convert_dimension_numbers(numbers: Any, params: Tree) -> Tree:
     def convert_entry(entry: Any) -> ParamRole:
         if entry is None:
             return ParamRole("vector")
-        return ParamRole("matrix", *((a,) if isinstance(a, int) else tuple(a) for a in entry))
+        fan_in, fan_out = ((a,) if isinstance(a, int) else tuple(a) for a in entry)
+        return ParamRole("matrix", fan_in, fan_out)
 
     numbers = numbers(params) if trees.is_function(numbers) else numbers
     return jax.tree.map(convert_entry, numbers, is_leaf=is_entry)

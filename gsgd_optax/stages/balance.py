@@ -13,12 +13,12 @@ from gsgd_optax.extend import (
     UpdateContext,
     check_nonnegative,
     check_positive,
+    make_matrix_stage,
     make_stateless_stage,
     require_whole_arrays,
     tree_math,
     trees,
 )
-from gsgd_optax.matrix import stacking
 from gsgd_optax.matrix.param_role import MATRIX_KINDS
 from gsgd_optax.matrix.roles import infer_roles
 from gsgd_optax.stages.squaring import sqrt
@@ -94,25 +94,26 @@ def balance_rows(
     """
     check_nonnegative.constant(power=power, min_rms=min_rms)
 
-    def balance_stack(d: jax.Array, v: jax.Array) -> jax.Array:
+    def balance_stack(
+        d: jax.Array, state: None, v: jax.Array, power: Scalar, min_rms: Scalar
+    ) -> Any:
         row_means = jnp.sum(v * (1 / v.shape[-1]), -1, keepdims=True)
         mean = jnp.sum(row_means * (1 / v.shape[-2]), -2, keepdims=True)
         s = tree_math.divide_safely(row_means, mean, 0)
         noise_level = (256 * float(jnp.finfo(v.dtype).eps)) ** 2
-        factors = (s + 0.01) ** -trees.cast_constant(power, v) * (s / (s + noise_level))
+        factors = (s + 0.01) ** -power * (s / (s + noise_level))
         row_squares = trees.abs_sq(d).mean(-1, keepdims=True)
         rms = sqrt(jnp.mean(factors**2 * row_squares, -2, keepdims=True))
         input_rms = sqrt(row_squares.mean(-2, keepdims=True))
         limit = jnp.asarray(min_rms, input_rms.dtype)
         factors *= jnp.minimum(tree_math.divide_safely(input_rms, limit, 1), 1)
-        return d * trees.cast(tree_math.divide_safely(factors, rms, 0), d.dtype)
+        return d * trees.cast(tree_math.divide_safely(factors, rms, 0), d.dtype), state
 
-    def update(context: UpdateContext) -> UpdateContext:
-        v, direction = context.require("v"), context.get_direction()
-        require_whole_arrays("balance_rows", direction)
-        plans = stacking.plan_stacks(direction, infer_roles(direction, roles), kinds)
-        return context.write_direction(
-            stacking.map_matrices(balance_stack, plans, direction, v, cache=context.stack_cache)
-        )
-
-    return make_stateless_stage("balance_rows", update)
+    return make_matrix_stage(
+        "balance_rows",
+        balance_stack,
+        inputs=["v"],
+        hyperparameters={"power": power, "min_rms": min_rms},
+        kinds=kinds,
+        roles=roles,
+    )

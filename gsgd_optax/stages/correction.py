@@ -53,7 +53,7 @@ def variance_correction(
         inside, outside = (root + epsilon, 0.0) if eps_in_sqrt else (root, epsilon)
         return context.write(w=trees.map_leaves(lambda v: invert_root(v, inside, outside), v))
 
-    return make_stateless_stage("variance_correction", update)
+    return make_stateless_stage("variance_correction", update, is_elementwise=True)
 
 
 def rectified_correction(

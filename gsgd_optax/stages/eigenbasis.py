@@ -1,34 +1,36 @@
 """Running stages in the eigenbasis of the gradients."""
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from gsgd_optax.extend import (
+    MatrixStage,
     Scalar,
+    StackableStage,
+    StackLayout,
     StateAccessor,
     Transformation,
     Tree,
     UpdateContext,
     check_count,
     check_decay,
+    check_layout,
+    get_layout,
     make_stage,
-    require_whole_arrays,
-    sharding,
-    trees,
+    partition_automatically,
 )
-from gsgd_optax.matrix import stacking
-from gsgd_optax.matrix.basis import Basis
-from gsgd_optax.matrix.polar import adjoint, scale_to_unit_max
-from gsgd_optax.matrix.roles import infer_roles
+from gsgd_optax.matrix.basis import Basis, make_identity_basis
+from gsgd_optax.matrix.products import adjoint, multiply, scale_to_unit_max
 from gsgd_optax.stages.squaring import clip_for_squaring
 
-_WARMUP_REFRESH_COUNT = 10
+_WARMUP_STEP_COUNT = 10
+_MIN_INTERVAL, _MAX_INTERVAL = 10, 100
 
 
 class BasisPair(NamedTuple):
@@ -37,46 +39,49 @@ class BasisPair(NamedTuple):
     fan_in: Basis | None
     fan_out: Basis | None
 
-    def map_sides(self, function: Callable[[Basis, jax.Array], Basis], g: jax.Array) -> "BasisPair":
-        sides = zip(self, (g, adjoint(g)), strict=True)
-        return BasisPair(*(None if basis is None else function(basis, x) for basis, x in sides))
-
 
 class EigenbasisState(NamedTuple):
     bases: Any  # A BasisPair for each stack.
     steps_to_refresh: Any
     inner_state: Any
+    layout: Any
 
 
-@functools.partial(jax.jit, static_argnames=("rotation", "precision"), inline=True)
-def _rotate_stack(x: jax.Array, bases: BasisPair, rotation: Any, precision: str) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(2, 3, 4), inline=True)
+def _rotate(x: jax.Array, bases: BasisPair, method: str, precision: str, dtype: Any) -> jax.Array:
+    product = functools.partial(multiply, precision=precision, dtype=dtype)
     if bases.fan_in is not None:
-        x = rotation(bases.fan_in, x, precision)
-    return x if bases.fan_out is None else adjoint(rotation(bases.fan_out, adjoint(x), precision))
+        x = getattr(bases.fan_in, method)(x, product)
+    if bases.fan_out is not None:
+        x = adjoint(getattr(bases.fan_out, method)(adjoint(x), product))
+    return x
 
 
-def _update_bases(
-    function: Callable[[Basis, jax.Array], Basis],
-    plans: Sequence[stacking.StackPlan],
-    context: UpdateContext,
-    all_bases: Any,
-) -> Any:
-    """basis ← function(basis, G) on each side of each stack, except at skipped leaves."""
-    grads, skipped = jax.tree.leaves(context.g), jax.tree.leaves(context.skipped)
+@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7), inline=True)
+def _update_basis(
+    basis: Basis,
+    g: jax.Array,
+    is_due: jax.Array,
+    decay: Scalar,
+    side: int,
+    adds_every_gradient: bool,
+    precision: str,
+    dtype: Any,
+) -> tuple[Basis, Basis]:
+    """The basis for this step, and that for the next."""
+    product = functools.partial(multiply, precision=precision, dtype=dtype)
 
-    def update_stack(plan: stacking.StackPlan, _: Any, leaves: Any, old: BasisPair) -> BasisPair:
-        stack = stacking.stack_matrices(plan, leaves)
-        new = stacking.map_stack(lambda g, bases: bases.map_sides(function, g), stack, old)
-        is_skipped = np.repeat(plan.select_leaves(skipped), plan.matrix_counts)[:, None, None]
-        if not is_skipped.any():
-            return new
-        return jax.tree.map(functools.partial(jnp.where, is_skipped), old, new)
+    def add_gradient(basis: Basis, g: jax.Array) -> Basis:
+        return basis.add_gradient(adjoint(g) if side else g, decay, product)
 
-    new_bases = []
-    for plan, bases in zip(plans, all_bases, strict=True):
-        update = sharding.with_auto_axes(functools.partial(update_stack, plan), like=bases)
-        new_bases.append(update(grads[plan.indices[0]], plan.select_leaves(grads), bases))
-    return tuple(new_bases)
+    def refresh(basis: Basis) -> Basis:
+        basis = basis if adds_every_gradient else add_gradient(basis, scale_to_unit_max(g)[0])
+        return basis.refresh(precision)
+
+    basis = jax.lax.cond(is_due, refresh, lambda same: same, basis)
+    return basis, add_gradient(
+        basis, clip_for_squaring(g, 2.0**-16)
+    ) if adds_every_gradient else basis
 
 
 def eigenbasis(
@@ -87,6 +92,7 @@ def eigenbasis(
     max_size: int | None = None,
     refresh_interval: int | None = None,
     precision: str = "highest",
+    dtype: Any = None,
     kinds: Sequence[str] = ("matrix", "head", "embedding"),
     roles: Any = None,
 ) -> Transformation:
@@ -96,10 +102,11 @@ def eigenbasis(
 
     This is SOAP's rotation (Vyas et al. 2024), with $G$ of shape (fan-in, fan-out). An $m$ written
     before it is rotated along with $G$. Vectors are not rotated. One power iteration refreshes the
-    bases on each of the first 10 steps, and then at intervals.
+    bases on each of the first 10 steps, and then at intervals, in which they take turns.
 
     Args:
-        *stages: Stages that write $v$, $w$, $m$ or a direction. Their state stays in the basis.
+        *stages: Stages that write $v$, $w$, $m$ or a direction. Their state stays in the basis,
+            and is stacked if each is element-wise or a matrix stage.
         rank: On an axis longer than twice this, only this many leading eigenvectors are tracked,
             and the rest of the basis stays near the axes. None gives full bases.
         decay: The factor on the average $GG^T$ before each gradient is added to it.
@@ -109,6 +116,7 @@ def eigenbasis(
             after its step. By default the interval is a tenth of the run so far, from 10 to 100,
             and only the gradient of a refresh is added, scaled to a largest entry of 1.
         precision: That of the rotations, as in `jnp.matmul`.
+        dtype: With `bfloat16`, a GPU or TPU stacks and rotates large matrices in that dtype.
         kinds: The roles to rotate.
         roles: Overrides of the inferred roles, as in `describe_params`.
 
@@ -124,75 +132,90 @@ def eigenbasis(
     counts = {"rank": rank, "max_size": max_size, "refresh_interval": refresh_interval}
     check_count(**{name: value for name, value in counts.items() if value is not None})
     check_decay.constant(decay=decay)
-    inner = optax.chain(*stages)
+    is_stacked = all(isinstance(stage, StackableStage) for stage in stages)
 
-    def plan_stacks(tree: Tree) -> list[stacking.StackPlan]:
-        return stacking.plan_stacks(tree, infer_roles(tree, roles), kinds, is_stored=True)
+    def plan_layouts(leaves: StackLayout) -> tuple[StackLayout, StackLayout]:
+        """That of the rotations, and that of `stages`."""
+        layout = leaves.plan(kinds, roles, dtype)
+        return layout, layout if is_stacked else leaves
 
-    def init_bases(weights: Tree) -> Any:
-        def init_side(plan: stacking.StackPlan, size: int) -> Basis | None:
-            if not 1 < size <= (max_size or size):
-                return None
-            basis = Basis.make_identity(sum(plan.matrix_counts), size, rank, plan.dtype)
-            return stacking.shard_stack_like(basis, leaves[plan.indices[0]])
-
-        leaves = jax.tree.leaves(weights)
-        pairs = tuple(
-            BasisPair(init_side(plan, plan.fan_in), init_side(plan, plan.fan_out * two_sided))
-            for plan in plan_stacks(weights)
+    def init_bases(stack: jax.Array) -> BasisPair:
+        count, fan_in, fan_out = stack.shape
+        return BasisPair._make(
+            make_identity_basis(count, n, rank, stack.dtype) if 1 < n <= (max_size or n) else None
+            for n in (fan_in, fan_out * two_sided)
         )
-        return pairs if jax.tree.leaves(pairs) else trees.strip_metadata(())
 
-    def refresh_bases(plans: Any, context: UpdateContext, state: StateAccessor) -> Any:
+    def init_stages(weights: Tree) -> Any:
+        stacked = plan_layouts(StackLayout(weights))[1].stack_weights()
+        return tuple(x.init(weights if isinstance(x, MatrixStage) else stacked) for x in stages)
+
+    def update_bases(layout: StackLayout, g: Tree, state: StateAccessor) -> list[BasisPair]:
         """Returns the bases for this step, and stores those for the next."""
-        k, is_due = state.count, state["steps_to_refresh"] == 0
-        interval = refresh_interval or jnp.clip(k // 10, 10, 100)
-        interval = jnp.where(k < _WARMUP_REFRESH_COUNT, 1, interval)
-        state.set_value(
-            "steps_to_refresh", jnp.where(is_due, interval, state["steps_to_refresh"]) - 1
+        k, countdown = state.count, state["steps_to_refresh"]
+        interval = refresh_interval or jnp.clip(k // 10, _MIN_INTERVAL, _MAX_INTERVAL)
+        interval = jnp.where(k < _WARMUP_STEP_COUNT, 1, interval)
+        state.set_value("steps_to_refresh", jnp.where(countdown == 0, interval, countdown) - 1)
+        phases, gamma = (
+            itertools.cycle(range(refresh_interval or _MIN_INTERVAL)),
+            state.get_hyperparameter(decay),
         )
-        gamma = state.get_hyperparameter(decay)
 
-        def refresh_side(basis: Basis, g: jax.Array) -> Basis:
-            if refresh_interval is None:
-                basis = basis.add_gradient(scale_to_unit_max(g)[0], gamma, "highest")
-            return basis.refresh()
+        def update_pair(index: int, old: BasisPair) -> tuple[BasisPair, ...]:
+            sides: list[Any] = [(None, None)] * 2
+            options = refresh_interval is not None, precision, layout.get_dtype(index)
+            for side, basis in enumerate(old):
+                if basis is not None:
+                    is_due = (k <= _WARMUP_STEP_COUNT) | (countdown == next(phases))
+                    sides[side] = _update_basis(
+                        basis, g.stacks[index], is_due, gamma, side, *options
+                    )
+            return tuple(BasisPair(*x) for x in zip(*sides, strict=True))
 
-        def add_gradient(basis: Basis, g: jax.Array) -> Basis:
-            return basis.add_gradient(clip_for_squaring(g, 2.0**-16), gamma, precision)
-
-        refresh = functools.partial(_update_bases, refresh_side, plans, context)
-        bases = stored = jax.lax.cond(is_due, refresh, lambda same: same, state["bases"])
-        if refresh_interval is not None:
-            stored = _update_bases(add_gradient, plans, context, bases)
-        state.set_value("bases", stored)
-        return bases
+        results = [
+            layout.update_state(index, functools.partial(update_pair, index), old)
+            for index, old in enumerate(state["bases"])
+        ]
+        state.set_value("bases", tuple(stored for _, stored in results))
+        return [current for current, _ in results]
 
     def update(context: UpdateContext, state: StateAccessor) -> UpdateContext:
-        require_whole_arrays("eigenbasis", context.g)
-        plans = plan_stacks(context.g) if isinstance(state["bases"], tuple) else []
-        bases = refresh_bases(plans, context, state) if plans else ()
+        leaves, has_m = get_layout(context), "m" in context.writers
+        layout, inner_layout = plan_layouts(leaves)
+        check_layout("eigenbasis", layout, state.values.layout)
+        g = layout.convert(context.g, leaves)
+        bases = update_bases(layout, g, state) if layout.plans else []
 
-        def rotate(rotation: Any, tree: Tree) -> Tree:
-            function = functools.partial(_rotate_stack, rotation=rotation, precision=precision)
-            return stacking.map_matrices(
-                function, plans, tree, cache=context.stack_cache, stacked_args=bases
+        def rotate(method: str, term: Tree) -> Tree:
+            return layout.map_stacks(
+                lambda i, x: _rotate(x, bases[i], method, precision, layout.get_dtype(i)), term
             )
 
-        has_m = "m" in context.writers
-        rotated = context.make_inner_context(rotate(Basis.rotate_in, context.g))
+        rotated = context.make_inner_context(
+            inner_layout.convert(rotate("rotate_in", g), layout), inner_layout
+        )
         if has_m:
-            rotated = rotated.write(m=rotate(Basis.rotate_in, context.m))
-        rotated, inner_state = inner.update(rotated, state["inner_state"], **context.extra_args)
+            m = rotate("rotate_in", layout.convert(context.m, leaves))
+            rotated = rotated.write(m=inner_layout.convert(m, layout))
+        inner_state = inner_layout.constrain_buffers(state["inner_state"])
+        rotated, inner_state = optax.chain(*stages).update(
+            rotated, inner_state, **context.extra_args
+        )
         allowed_terms = {"v", "w", "m", "mean", "direction"}
         if not isinstance(rotated, UpdateContext) or rotated.writers.keys() - allowed_terms:
             raise ValueError(
                 "eigenbasis runs only stages that write v, w, m or a direction: move heavy_ball, "
                 "weight decay, proximal and the closing stage after it."
             )
-        state.set_value("inner_state", inner_state)
-        m = rotate(Basis.rotate_out, rotated.get_direction())
+        state.set_value("inner_state", inner_layout.constrain_buffers(inner_state))
+        m = rotate("rotate_out", layout.convert(rotated.get_direction(), inner_layout))
+        m = leaves.convert(m, layout)
         return context.replace(m=m) if has_m else context.write(m=m)
 
-    spec = EigenbasisState(init_bases, lambda _: jnp.int32(0), inner.init)
-    return make_stage("eigenbasis", update, spec)
+    spec = EigenbasisState(
+        lambda weights: StackLayout(weights).plan(kinds, roles).init_states(init_bases),
+        lambda _: jnp.int32(0),
+        init_stages,
+        lambda weights: StackLayout(weights).plan(kinds, roles).encode(),
+    )
+    return partition_automatically("eigenbasis", make_stage("eigenbasis", update, spec))

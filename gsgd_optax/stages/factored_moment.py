@@ -97,4 +97,6 @@ def factored_second_moment(
         v_col=LeafArray(lambda weights: sharding.zeros_like(compute_means(weights, 1))),
         v=Buffer(is_square=True, where=lambda weight: not get_factored_axes(weight)),
     )
-    return make_q_stage("factored_second_moment", compute_v, spec, state_dtype=state_dtype)
+    return make_q_stage(
+        "factored_second_moment", compute_v, spec, state_dtype, is_elementwise=False
+    )

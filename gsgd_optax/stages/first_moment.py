@@ -50,7 +50,12 @@ def ema_first_moment(
 
     spec, debias_decay = FirstMomentState(mu=Buffer()), decay if debias else None
     return make_stage(
-        "ema_first_moment", update, spec, state_dtype=state_dtype, debias_decay=debias_decay
+        "ema_first_moment",
+        update,
+        spec,
+        state_dtype=state_dtype,
+        debias_decay=debias_decay,
+        is_elementwise=True,
     )
 
 
@@ -90,7 +95,12 @@ def nesterov_first_moment(
 
     spec, debias_decay = FirstMomentState(mu=Buffer()), mix if debias else None
     return make_stage(
-        "nesterov_first_moment", update, spec, state_dtype=state_dtype, debias_decay=debias_decay
+        "nesterov_first_moment",
+        update,
+        spec,
+        state_dtype=state_dtype,
+        debias_decay=debias_decay,
+        is_elementwise=True,
     )
 
 

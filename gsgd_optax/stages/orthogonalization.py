@@ -1,37 +1,29 @@
 """Direction transforms on whole matrices: orthogonalization and NorMuon's row normalization."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from gsgd_optax.extend import (
-    LeafArray,
     Scalar,
     ScalarOrSchedule,
-    StateAccessor,
     Transformation,
     Tree,
     UpdateContext,
     check_count,
     check_decay,
     check_nonnegative,
+    get_layout,
     injectable,
-    make_stage,
-    make_stateless_stage,
-    require_whole_arrays,
-    sharding,
+    make_matrix_stage,
     tree_math,
     trees,
 )
-from gsgd_optax.matrix import polar, stacking
-from gsgd_optax.matrix.roles import ParamRole, infer_roles
+from gsgd_optax.matrix import polar
 from gsgd_optax.stages.squaring import invert_root, sqrt
-
-
-class RowMomentState(NamedTuple):
-    row_nu: Tree
 
 
 def orthogonalize(
@@ -58,7 +50,8 @@ def orthogonalize(
 
     Args:
         coefficients: `"polar_express"` (Amsel et al. 2025), `"newton_schulz"` (Jordan et al. 2024),
-            one $(a, b, c)$, or one for each iteration.
+            `"schatten_express"`, which needs four iterations and `normalization="schatten"`, one
+            $(a, b, c)$, or one for each iteration.
         iteration_count: The number of iterations.
         scale: A function `(fan_in, fan_out) -> factor` for the result.
         eps: $\varepsilon$.
@@ -86,28 +79,35 @@ def orthogonalize(
     table = polar.resolve_coefficients(coefficients, iteration_count)
     dtype = None if dtype is None else jnp.dtype(dtype)
 
-    def orthogonalize_stack(d: jax.Array) -> jax.Array:
-        x = polar.compute_polar_factor(d, table, normalization, dtype, trees.cast_constant(eps, d))
+    def orthogonalize_stack(d: jax.Array, state: None, eps: Scalar) -> tuple[jax.Array, None]:
+        x = polar.compute_polar_factor(d, eps, table, normalization, keep_norm, dtype)
         if dual_scale:
-            x = x * (d.conj() * x).sum((-2, -1), keepdims=True)
-        if keep_norm:
-            x = polar.match_norm(x, d)
-        return x if scale is None else x * trees.cast_constant(scale(*d.shape[-2:]), d)
+            product = (d.conj() * x).sum((-2, -1), keepdims=True)
+            x = x * (jnp.sign(product) if keep_norm else product)
+        return (x if scale is None else x * trees.cast_constant(scale(*d.shape[-2:]), d)), state
 
-    def orthogonalize_on_accelerators(d: jax.Array) -> jax.Array:
-        return jax.lax.platform_dependent(d, cpu=lambda d: d, default=orthogonalize_stack)
+    def skip_stack_on_cpu(d: jax.Array, state: None, eps: Scalar) -> tuple[jax.Array, None]:
+        default = functools.partial(orthogonalize_stack, d, state, eps)
+        return jax.lax.platform_dependent(cpu=lambda: (d, state), default=default)
 
-    def update(context: UpdateContext) -> UpdateContext:
-        direction = context.get_direction()
-        require_whole_arrays("orthogonalize", direction)
-        plans = stacking.plan_stacks(direction, infer_roles(direction, roles), kinds)
-        is_skipped = skip_on_cpu is not None and skip_on_cpu(direction)
-        function = orthogonalize_on_accelerators if is_skipped else orthogonalize_stack
-        return context.write_direction(
-            stacking.map_matrices(function, plans, direction, cache=context.stack_cache)
-        )
+    make = functools.partial(
+        make_matrix_stage,
+        "orthogonalize",
+        hyperparameters={"eps": eps},
+        kinds=kinds,
+        roles=roles,
+        dtype=jnp.bfloat16 if dtype in (None, jnp.bfloat16) else None,
+    )
+    stage = make(orthogonalize_stack)
+    if skip_on_cpu is None:
+        return stage
 
-    return make_stateless_stage("orthogonalize", update)
+    def update(grads: Any, state: Any, params: Tree = None, **extra: Any) -> tuple[Any, Any]:
+        weights = get_layout(grads).weights if isinstance(grads, UpdateContext) else grads
+        chosen = make(skip_stack_on_cpu) if skip_on_cpu(weights) else stage
+        return chosen.update(grads, state, params, **extra)
+
+    return type(stage)(stage.init, update)
 
 
 @injectable
@@ -130,31 +130,17 @@ def normalize_rows(
     check_decay(decay=decay)
     check_nonnegative.constant(eps=eps)
 
-    def compute_mean_square(x: jax.Array, role: ParamRole) -> jax.Array:
-        if role.kind != "matrix":
-            return jnp.zeros([], x.real.dtype)
-        return trees.abs_sq(x).mean(role.fan_in_axes, keepdims=True)
+    def update_stack(d: jax.Array, v: jax.Array, decay: Scalar, eps: Scalar) -> Any:
+        mean_squares = trees.abs_sq(d).mean(1, keepdims=True)
+        v = decay * v + (1 - decay) * mean_squares
+        w = invert_root(v, 0.0, eps)
+        before, after = (x.sum(2, keepdims=True) for x in (mean_squares, mean_squares * w * w))
+        return d * (w * sqrt(tree_math.divide_safely(before, after, 0))), v
 
-    def init_rows(weights: Tree) -> Tree:
-        mean_squares = jax.tree.map(compute_mean_square, weights, infer_roles(weights, roles))
-        return sharding.zeros_like(mean_squares)
-
-    def update(context: UpdateContext, state: StateAccessor) -> UpdateContext:
-        direction = context.get_direction()
-        require_whole_arrays("normalize_rows", direction)
-        leaf_roles, epsilon = infer_roles(direction, roles), state.get_hyperparameter(eps)
-        mean_squares = jax.tree.map(compute_mean_square, direction, leaf_roles)
-
-        def normalize_leaf(d: jax.Array, mean_square: jax.Array, v: jax.Array, role: Any) -> Any:
-            if role.kind != "matrix":
-                return d
-            w, axes = invert_root(v, 0.0, epsilon), role.fan_out_axes
-            before, after = (x.sum(axes, keepdims=True) for x in (mean_square, mean_square * w * w))
-            return d * (w * sqrt(tree_math.divide_safely(before, after, 0)))
-
-        v = state.update_average("row_nu", decay, mean_squares)
-        return context.write_direction(
-            jax.tree.map(normalize_leaf, direction, mean_squares, v, leaf_roles)
-        )
-
-    return make_stage("normalize_rows", update, RowMomentState(LeafArray(init_rows)))
+    return make_matrix_stage(
+        "normalize_rows",
+        update_stack,
+        lambda weights: jnp.zeros_like(weights.real[:, :1]),
+        hyperparameters={"decay": decay, "eps": eps},
+        roles=roles,
+    )

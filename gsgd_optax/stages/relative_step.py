@@ -26,37 +26,33 @@ from gsgd_optax.extend import (
     tree_math,
     trees,
 )
-from gsgd_optax.matrix import stacking
 from gsgd_optax.matrix.param_role import MATRIX_KINDS
 from gsgd_optax.matrix.roles import ParamRole, infer_roles
 from gsgd_optax.stages.regularization import add_weight_decay, get_decay_rates
 
 
 class InitialRmsState(NamedTuple):
-    """A column with the clipped RMS of each leaf, 1 for a vector. It is 0 before the first step."""
+    """The clipped RMS of each part of each matrix, by its index. It is 0 before the first step."""
 
     initial_rms: Any
 
 
-def _has_head(roles: Tree) -> bool:
-    """With a head, embeddings are only looked up. Without one, they may be the output layer too."""
-    return any(role.kind == "head" for role in jax.tree.leaves(roles))
+def _measure_rms(weight: jax.Array, role: ParamRole) -> jax.Array:
+    """The clipped RMS of each part of a matrix."""
+    axis, values = role.split_axis, []
+    for part in [weight] if axis is None else jax.lax.split(weight, role.split_sizes, axis):
+        _, fan_in, fan_out = role.get_matrix_shape(part.shape)
+        n = fan_out if role.kind == "embedding" else max(fan_in, math.sqrt(fan_in * fan_out))
+        values.append(jnp.sqrt(jnp.clip(trees.abs_sq(part).mean(), 1 / n, 1)))
+    return jnp.stack(values)
 
 
-def _measure_rms(params: Tree, roles: Tree, dtype: Any) -> jax.Array:
-    """The clipped RMS of each leaf, by one reduction for each stack of matrices."""
-    leaves = jax.tree.leaves(params)
-    mean_squares, minimums = jnp.zeros(len(leaves), dtype), np.ones(len(leaves), dtype)
-    for plan in stacking.plan_stacks(params, roles, (*MATRIX_KINDS, "embedding")):
-        stack = stacking.stack_matrices(plan, plan.select_leaves(leaves))
-        indices = np.repeat(plan.indices, plan.matrix_counts)
-        counts = np.repeat(plan.matrix_counts, plan.matrix_counts).astype(dtype)
-        means = trees.cast(trees.abs_sq(stack).mean((1, 2)), dtype)
-        mean_squares = mean_squares.at[indices].add(means / counts)
-        for index, role in zip(plan.indices, plan.roles, strict=True):
-            n = max(plan.fan_in, math.sqrt(plan.fan_in * plan.fan_out))
-            minimums[index] = 1 / (plan.fan_out if role.kind == "embedding" else n)
-    return jnp.sqrt(jnp.clip(mean_squares, minimums, 1))[:, None]
+def _expand_parts(values: jax.Array, role: ParamRole, ndim: int) -> jax.Array:
+    """One value for each part, as an array that broadcasts to the leaf."""
+    if role.split_axis is None:
+        return values[0]
+    repeated = values[np.repeat(np.arange(len(values)), role.split_sizes)]
+    return repeated.reshape([-1 if axis == role.split_axis else 1 for axis in range(ndim)])
 
 
 @injectable
@@ -83,7 +79,7 @@ def scale_by_initial_rms(
         min_vector: The least $c$ of a vector's entry.
         max_vector: The largest.
         head: A further factor on the $c$ of an output head.
-        untied: One more on that of an embedding, in a model that has a head.
+        untied: One more on that of an embedding, unless it is tied to the output.
         roles: Overrides of the inferred roles, as in `describe_params`.
 
     Examples:
@@ -95,39 +91,47 @@ def scale_by_initial_rms(
         embedding=embedding, min_vector=min_vector, max_vector=max_vector, head=head, untied=untied
     )
 
-    def init_rms(weights: Tree) -> jax.Array:
-        return jnp.zeros((len(jax.tree.leaves(weights)), 1), trees.get_scalar_dtype(weights))
+    def init_rms(weights: Tree) -> Tree:
+        leaves = zip(*map(jax.tree.leaves, (weights, infer_roles(weights, roles))), strict=True)
+        return trees.strip_metadata(
+            {
+                str(index): jnp.zeros(len(role.get_part_shapes(x.shape)), x.real.dtype)
+                for index, (x, role) in enumerate(leaves)
+                if role.kind != "vector"
+            }
+        )
 
-    def compute_scale(
-        weight: jax.Array, role: ParamRole, rms: jax.Array, has_head: bool
-    ) -> jax.Array:
+    def compute_scale(weight: jax.Array, role: ParamRole, rms: Any) -> jax.Array:
         if role.kind == "vector":
             limits = (trees.cast_constant(x, weight) for x in (min_vector, max_vector))
             return jnp.clip(2 * abs(weight), *limits)
+        rms = _expand_parts(rms, role, weight.ndim)
         if role.kind == "embedding":
             c = jnp.minimum(rms * trees.cast_constant(embedding, rms), jnp.maximum(rms, 0.6))
-            return c * trees.cast_constant(untied, rms) if has_head else c
+            return c if role.is_tied else c * trees.cast_constant(untied, rms)
         return rms * trees.cast_constant(head, rms) if role.kind == "head" else rms
 
     def update(context: UpdateContext, state: StateAccessor) -> UpdateContext:
         params, direction = context.require("params"), context.get_direction()
         require_whole_arrays("scale_by_initial_rms", params)
-        leaves, structure = jax.tree.flatten(params)
-        if not leaves:
-            return context
-        leaf_roles, old_rms = infer_roles(params, roles), state["initial_rms"]
+        leaves, structure = trees.flatten(params)
+        leaf_roles, rms = infer_roles(params, roles), state["initial_rms"]
+        role_list = jax.tree.leaves(leaf_roles)
 
-        def measure_rms(*leaves: jax.Array) -> jax.Array:
-            return _measure_rms(jax.tree.unflatten(structure, leaves), leaf_roles, old_rms.dtype)
+        def measure_rms(*leaves: jax.Array) -> dict[str, jax.Array]:
+            measure = jax.jit(_measure_rms, static_argnums=1)
+            return {key: measure(leaves[int(key)], role_list[int(key)]) for key in rms}
 
-        # Not in init, because pretrained weights are often loaded after it.
-        measure = sharding.with_auto_axes(measure_rms, like=old_rms)
-        rms = jax.lax.cond(old_rms[0, 0] == 0, lambda: measure(*leaves), lambda: old_rms)
-        stack = state.set_value("initial_rms", rms)[..., None]
-        parts = stacking.split_stack(stack, (1,) * len(leaves))
-        rms = jax.tree.unflatten(structure, [part.reshape(()) for part in parts])
-        compute_leaf_scale = functools.partial(compute_scale, has_head=_has_head(leaf_roles))
-        scales = jax.tree.map(compute_leaf_scale, params, leaf_roles, rms)
+        if isinstance(
+            rms, dict
+        ):  # Not in init, because pretrained weights are often loaded after it.
+            measure = functools.partial(sharding.with_auto_axes(measure_rms, like=rms), *leaves)
+            is_unset = next(iter(rms.values()))[0] == 0
+            rms = state.set_value("initial_rms", jax.lax.cond(is_unset, measure, lambda: rms))
+        else:
+            rms = {}
+        rms = structure.unflatten([rms.get(str(index), 1.0) for index in range(len(leaves))])
+        scales = jax.tree.map(compute_scale, params, leaf_roles, rms)
 
         if (decay := context.weight_decay) is not None and decay.scale_by_learning_rate:
             rates = get_decay_rates(state.get_hyperparameter(decay.rate), decay.mask)
@@ -147,7 +151,7 @@ def quadratic_weight_decay(
 
     Noisy steps add to $\|W\|^2$ in proportion to $\alpha_k^2$, so this holds the norm steady at any
     learning rate (Defazio 2025). A weight whose direction is 0, as in a frozen leaf, is unchanged.
-    Embeddings are decayed only in a model without a head, where they may be the output layer.
+    An embedding is decayed only if its role is tied, so that it is the output layer too.
 
     Args:
         rate: $\rho$.
@@ -166,7 +170,6 @@ def quadratic_weight_decay(
     def update(context: UpdateContext) -> UpdateContext:
         params = context.require("params")
         leaf_roles = infer_roles(params, roles)
-        kinds = MATRIX_KINDS if _has_head(leaf_roles) else (*MATRIX_KINDS, "embedding")
 
         def add_decay(direction: Tree, alpha: Scalar, k: jax.Array) -> Tree:
             factor = trees.cast_constant(evaluate_schedule(rate, k), params) * alpha
@@ -175,7 +178,7 @@ def quadratic_weight_decay(
                 factor *= jnp.minimum(tree_math.divide_safely(limit, jnp.asarray(alpha), 1), 1) ** 4
 
             def decay_leaf(d: jax.Array, weight: jax.Array, role: Any) -> jax.Array:
-                if role.kind not in kinds:
+                if role.kind not in MATRIX_KINDS and not role.is_tied:
                     return d
                 is_decayed = (d != 0) & (abs(weight) < math.inf)
                 return d + trees.cast(factor, d.dtype) * jnp.where(is_decayed, weight, 0)

@@ -59,6 +59,7 @@ def make_q_stage(
     spec: Any,
     state_dtype: Any,
     debias_decay: ScalarOrSchedule | None = None,
+    is_elementwise: bool = True,
 ) -> Transformation:
     """A stage that writes `compute_v(context, state)`, on a gradient that is safe to square."""
 
@@ -66,7 +67,8 @@ def make_q_stage(
         context = clip_terms_for_squaring(context)
         return context.write(v=compute_v(context, state))
 
-    return make_stage(name, update, spec, state_dtype=state_dtype, debias_decay=debias_decay)
+    options = {"state_dtype": state_dtype, "debias_decay": debias_decay}
+    return make_stage(name, update, spec, is_elementwise=is_elementwise, **options)
 
 
 def _make_average_stage(

@@ -11,9 +11,12 @@ from gsgd_optax.core.trees import Tree
 from gsgd_optax.core.validation import as_optimizer
 from gsgd_optax.state_import.arrays import copy_like, describe_array
 from gsgd_optax.state_import.derived_scalars import recompute_scalars
+from gsgd_optax.state_import.format_1 import convert_format_1
+from gsgd_optax.state_import.format_2 import convert_format_2
 from gsgd_optax.state_import.matching import import_scope
 from gsgd_optax.state_import.pytorch_state import get_state_dicts, import_pytorch_state
 from gsgd_optax.state_import.remainders import import_remainders
+from gsgd_optax.state_import.role_changes import convert_roles
 from gsgd_optax.state_import.scope import Scope
 from gsgd_optax.state_import.source_tree import read_source
 
@@ -65,7 +68,9 @@ def import_state(
     if state_dicts:
         state = import_pytorch_state(state, params, state_dicts, step_count, param_map)
     else:
-        root = read_source(source)
+        root = convert_roles(
+            convert_format_2(convert_format_1(read_source(source), state), state), state
+        )
         state = import_remainders(
             import_scope(state, Scope(root, step_count), params), root, params
         )

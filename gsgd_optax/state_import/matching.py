@@ -9,21 +9,17 @@ from gsgd_optax.core.composition import PresetState, pack_state, unpack_state
 from gsgd_optax.core.state import StageState
 from gsgd_optax.core.trees import Tree
 from gsgd_optax.precision.master_weights import MasterWeightsState
-from gsgd_optax.stages.eigenbasis import EigenbasisState
-from gsgd_optax.stages.quasi_newton import QuasiNewtonState
 from gsgd_optax.state_import import stage_fields
 from gsgd_optax.state_import.arrays import has_arrays, import_arrays
-from gsgd_optax.state_import.format_1_auto import restart_stage
-from gsgd_optax.state_import.format_1_eigenbasis import BasisConverter
-from gsgd_optax.state_import.format_1_quasi_newton import convert_quasi_newton_state
 from gsgd_optax.state_import.injection import INJECTION_TYPES, import_hyperparams
 from gsgd_optax.state_import.optax_records import MUON_LABELS
 from gsgd_optax.state_import.records import Record
-from gsgd_optax.state_import.scope import Scope, is_chain
+from gsgd_optax.state_import.scope import Scope
 from gsgd_optax.state_import.source_tree import (
     SourceNode,
     flatten_one_level,
     get_type_name,
+    is_chain,
     raise_mismatch,
 )
 
@@ -51,7 +47,6 @@ def import_scope(target: Any, scope: Scope, params: Tree) -> Any:
 class _Matcher:
     def __init__(self, scope: Scope, params: Tree) -> None:
         self.scope, self.params = scope, params
-        self.converter: BasisConverter | None = None  # That of the enclosing eigenbasis.
 
     def import_node(self, target: Any) -> Any:
         if isinstance(target, PresetState):
@@ -79,43 +74,22 @@ class _Matcher:
 
     def _import_stage(self, stage: StageState) -> StageState:
         values, fields = stage.values, stage_fields.get_fields(stage.values)
-        if isinstance(values, QuasiNewtonState) and (stored := self._take_format_1_quasi_newton()):
-            values, fields = convert_quasi_newton_state(stored, values, self.params), {}
-        elif restart_stage(values, self.scope):
-            fields = {}
         record = stage_fields.find_record(values, list(fields), self.scope) if fields else None
-        outer_converter = self.converter
         if record is not None:
             record.is_read = True
-            if isinstance(values, EigenbasisState) and record.format == 1:
-                self.converter = BasisConverter(record.fields.pop("bases"), self.params)
-                values = values._replace(bases=self.converter.import_bases(values))
-                del fields["bases"]
-            fields = {name: self._take_field(name, x, values, record) for name, x in fields.items()}
+            fields = {
+                name: self._import_field(x, stage_fields.take_field(name, values, record))
+                for name, x in fields.items()
+            }
             values = stage_fields.replace_fields(values, fields)
         stage = stage._replace(values=values)
         scalars = stage_fields.import_scalars(stage, record, self.scope)
         if "inner_state" in values._fields:
             values = values._replace(inner_state=self.import_node(values.inner_state))
-        self.converter = outer_converter
         rounding_nodes = [x.rounding_count for x in self.scope.records if x.rounding_count]
         rounding_count = rounding_nodes[0].get_scalar() if rounding_nodes else None
         stage, count = stage._replace(values=values), self.scope.count or 0
         return stage_fields.build_stage(stage, scalars, count, rounding_count)
-
-    def _take_format_1_quasi_newton(self) -> dict[str, Any] | None:
-        names = {"base", "base_grad", "pairs", "status", "radius", "gamma"}
-        for record in self.scope.records:
-            if record.format == 1 and names <= record.fields.keys():
-                return {name: record.fields.pop(name).to_dicts() for name in names}
-        return None
-
-    def _take_field(self, name: str, target: Any, values: Any, record: Record) -> Any:
-        field = stage_fields.take_field(name, values, record)
-        if record.bases is not None:
-            converter = self.converter or BasisConverter(record.bases, self.params)
-            field = converter.convert_moment(name, field)
-        return self._import_field(target, field)
 
     def _import_other_transform(self, target: Any) -> Any:
         """Copy a state that is not a stage's, with a scope for each optimizer inside it."""

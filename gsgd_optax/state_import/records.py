@@ -2,11 +2,8 @@
 
 import dataclasses
 from collections.abc import Collection
-from typing import Any
 
 from gsgd_optax.state_import.source_tree import SourceNode
-
-BIAS_CORRECTION = "bias_correction"  # 1 − ∏γ, which format 2 stores as mean_log_decay.
 
 
 @dataclasses.dataclass(eq=False)
@@ -20,14 +17,13 @@ class Record:
     fields: dict[str, SourceNode]
     count: SourceNode | None = None
     rounding_count: SourceNode | None = None
-    format: int | None = None  # 1 or 2 for a stage of this package, and None for all else.
+    is_own: bool = False  # Whether it is a stage or a preset of this package.
     stage_types: Collection[type] | None = None  # The built-in states that may read it, or any.
-    packed_scalars: list[SourceNode] | None = None  # A format-2 preset's, until they are imported.
-    preset: "Record | None" = None  # The format-2 preset that it is inside.
-    bases: Any = None  # Format 1's, if the record is that of a stage inside eigenbasis.
+    packed_scalars: list[SourceNode] | None = None  # A preset's, until they are imported.
+    preset: "Record | None" = None  # The preset that it is inside.
     is_read: bool = False
 
     @property
     def is_stage(self) -> bool:
-        """Inside a format-2 preset, a stage's state looks like that of any other transform."""
-        return self.format is not None and self.preset is None
+        """Inside a preset, a stage's state looks like that of any other transform."""
+        return self.is_own and self.preset is None

@@ -2,32 +2,16 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import numpy as np
 
 from gsgd_optax.core.composition import PresetState
 from gsgd_optax.core.state import StageState
-from gsgd_optax.state_import.optax_records import CENTERED_TYPES, read_optax_record
-from gsgd_optax.state_import.records import BIAS_CORRECTION, Record
-from gsgd_optax.state_import.source_tree import SourceNode, raise_mismatch
+from gsgd_optax.state_import.optax_records import read_optax_record
+from gsgd_optax.state_import.records import Record
+from gsgd_optax.state_import.source_tree import SourceNode, is_chain, raise_mismatch
 
-_FORMAT_1_NAMES = {
-    "mass": BIAS_CORRECTION,
-    "buffer": "trace",
-    "started": "has_started",
-    "center": "mu",
-    "nu_step": "e_x",
-    "rule": "rule_state",
-    "rate": "last_learning_rate",
-    "policy": "policy_state",
-    "wait": "steps_to_refresh",
-}
 MASTER_WEIGHTS_FIELDS = ("remainder", "inner_state", "rounding_count")
-
-
-def is_chain(keys: Any) -> bool:
-    return bool(keys) and all(key.isdecimal() for key in keys)
 
 
 @dataclasses.dataclass
@@ -40,7 +24,7 @@ class Scope:
     node: SourceNode
     step_count: int | None = None  # The caller's, which overrides the source's.
     default_count: int | None = None  # An enclosing wrapper's.
-    preset: Record | None = None  # The format-2 preset around this scope.
+    preset: Record | None = None  # The preset around this scope.
     has_injection: bool = False  # Whether it is inside the source's inject_hyperparams.
 
     def __post_init__(self) -> None:
@@ -76,45 +60,30 @@ class Scope:
                     "the optimizer's stages have."
                 )
 
-    def _read_node(
-        self, node: SourceNode, preset: Record | None, bases: Any = None, is_last: bool = False
-    ) -> None:
+    def _read_node(self, node: SourceNode, preset: Record | None, is_last: bool = False) -> None:
         if not node.arrays:
             return
         if is_chain(node.children):
             indices = sorted(node.children, key=int)
             for index in indices:
-                self._read_node(node[index], preset, bases, index == indices[-1] != "0")
+                self._read_node(node[index], preset, index == indices[-1] != "0")
         elif node.has_only_fields(*MASTER_WEIGHTS_FIELDS):  # Also at_lookahead and optax.masked.
-            self._read_node(node["inner_state"], preset, bases, is_last)
+            self._read_node(node["inner_state"], preset, is_last)
         elif {"count", "hyperparams"} <= node.children.keys():
             self.injections.append(node)
             self.has_injection = True
-            self._read_node(node["inner_state"], preset, bases, is_last)
+            self._read_node(node["inner_state"], preset, is_last)
         elif () in node["scalars"].arrays and node.has_only_fields(*PresetState._fields):
             self.records.append(_read_preset(node))
             self._read_node(node["stages"], self.records[-1])
         elif preset is not None:
-            self.records.append(_read_format_2_values(node, preset))
+            self.records.append(_read_values(node, preset))
             self._read_node(node["inner_state"], preset)
         elif "counter" in node.fields and node.has_only_fields(*StageState._fields):
-            self.records.append(_read_format_2_stage(node))
+            self.records.append(_read_stage(node))
             self._read_node(node["values"]["inner_state"], None)
-        elif "kept" in node.children and node.has_only_fields("count", "kept"):
-            self.records.append(_read_format_1_stage(node, bases))
-            self._read_node(node["kept"]["inner"], None, node["kept"].children.get("bases", bases))
         else:
             self.records.append(read_optax_record(node, is_last, self.records))
-
-
-def _read_format_1_stage(node: SourceNode, bases: Any) -> Record:
-    kept = node["kept"].fields
-    names = _FORMAT_1_NAMES | ({"nu": "variance"} if "center" in kept else {})
-    fields = {names.get(name, name): x for name, x in kept.items()}
-    rounding_count = fields.pop("dither", None)
-    fields.pop("inner", None)
-    stage_types = CENTERED_TYPES if "center" in kept else None
-    return Record(node, fields, node["count"], rounding_count, 1, stage_types, bases=bases)
 
 
 def _read_preset(node: SourceNode) -> Record:
@@ -123,20 +92,20 @@ def _read_preset(node: SourceNode) -> Record:
     packed = np.atleast_1d(np.asarray(node["scalars"].arrays[()]))
     scalars = [SourceNode(node["scalars"].path, array=x) for x in packed]
     rounding_count = counter.fields.get("rounding_count")
-    return Record(node, {}, counter["count"], rounding_count, 2, packed_scalars=scalars)
+    return Record(node, {}, counter["count"], rounding_count, is_own=True, packed_scalars=scalars)
 
 
-def _read_format_2_values(node: SourceNode, preset: Record | None) -> Record:
+def _read_values(node: SourceNode, preset: Record | None) -> Record:
     fields = {"": node} if node.array is not None else node.fields
     fields.pop("inner_state", None)
     if "slot" in fields:
         slot = fields.pop("slot").fields
         fields |= {"last_step" if name == "trace" else name: x for name, x in slot.items()}
-    return Record(node, fields, format=2, preset=preset)
+    return Record(node, fields, is_own=True, preset=preset)
 
 
-def _read_format_2_stage(node: SourceNode) -> Record:
-    record = _read_format_2_values(node["values"], None)
+def _read_stage(node: SourceNode) -> Record:
+    record = _read_values(node["values"], None)
     record.fields |= node["scalars"].fields
     record.count = node["counter"]["count"]
     record.rounding_count = node["counter"].fields.get("rounding_count")

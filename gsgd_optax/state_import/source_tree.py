@@ -11,7 +11,6 @@ import numpy as np
 from gsgd_optax.core import trees
 from gsgd_optax.core.trees import Path, Tree
 from gsgd_optax.precision import storage
-from gsgd_optax.state_import.format_1_int8 import decode_int8
 
 
 def raise_mismatch(detail: str) -> NoReturn:
@@ -31,6 +30,10 @@ def flatten_one_level(tree: Tree) -> tuple[dict[str, Any], Any]:
     """A node's children by key, and its structure. A leaf has no children."""
     pairs, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda node: node is not tree)
     return {jax.tree_util.keystr(keys, simple=True): x for keys, x in pairs if keys}, structure
+
+
+def is_chain(keys: Any) -> bool:
+    return bool(keys) and all(key.isdecimal() for key in keys)
 
 
 def get_type_name(node: Any) -> str | None:
@@ -108,6 +111,25 @@ class SourceNode:
         for child in self.children.values():
             yield from child.iterate_nodes()
 
+    def with_children(self, children: Any) -> "SourceNode":
+        """A node at this path, from nested dicts and lists of nodes. A None is left out."""
+        if isinstance(children, SourceNode):
+            return children
+        items = children.items() if isinstance(children, dict) else enumerate(children)
+        return SourceNode(
+            self.path, {str(k): self.with_children(x) for k, x in items if x is not None}
+        )
+
+    def replace_children(self, /, **children: Any) -> "SourceNode":
+        new = self.with_children(self.children | children).children
+        return dataclasses.replace(self, children=new)
+
+    def map_nodes(self, function: Callable[["SourceNode"], "SourceNode"]) -> "SourceNode":
+        """Replace each node by `function(node)`, after its children, in the order of a chain."""
+        keys = sorted(self.children, key=int) if is_chain(self.children) else self.children
+        children = {key: self.children[key].map_nodes(function) for key in keys}
+        return function(dataclasses.replace(self, children=children))
+
     def map_arrays(self, function: Callable[[Path, Any], Any], path: Path = ()) -> "SourceNode":
         """Replace each leaf by `function(normalized path, leaf)`. None removes it."""
         if self.array is not None:
@@ -127,13 +149,12 @@ def read_source(tree: Tree, path: Path = ()) -> SourceNode:
         return SourceNode(path, array=array)
     children = {key: read_source(x, (*path, key)) for key, x in flatten_one_level(tree)[0].items()}
     node = SourceNode(path, children, type_name=get_type_name(tree))
-    for key, combine in (("exponents", decode_int8), ("block_bounds", storage.QuantizedTree)):
-        if key in node.fields and node.has_only_fields("codes", key):
-            return _combine_codes(node, key, combine)
+    if "block_bounds" in node.fields and node.has_only_fields("codes", "block_bounds"):
+        return combine_codes(node, "block_bounds", storage.QuantizedTree)
     return node
 
 
-def _combine_codes(node: SourceNode, scale_key: str, combine: Any) -> SourceNode:
+def combine_codes(node: SourceNode, scale_key: str, combine: Any) -> SourceNode:
     """An int8 buffer as one tree, with the codes and the scales of each leaf combined."""
     scales = node[scale_key]
 

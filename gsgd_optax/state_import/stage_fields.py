@@ -10,12 +10,11 @@ from gsgd_optax.core.state import MEAN_LOG_DECAY, Counter, StageState
 from gsgd_optax.stages.heavy_ball import HeavyBallState
 from gsgd_optax.state_import.arrays import get_codes, has_arrays
 from gsgd_optax.state_import.optax_records import CENTERED_TYPES
-from gsgd_optax.state_import.records import BIAS_CORRECTION, Record
+from gsgd_optax.state_import.records import Record
 from gsgd_optax.state_import.scope import Scope
 from gsgd_optax.state_import.source_tree import SourceNode, decode_array, raise_mismatch
 from gsgd_optax.state_import.stage_tree import list_stages
 
-_FORMAT_1_ALIASES = {"sum_of_squares": "nu", "e_g": "nu"}
 _CENTERED_ALIASES = {"nu": "variance", "variance": "nu"}
 _TRACE_HINT = (
     " A trace after the learning rate (optax.rmsprop, optax.lars) is heavy_ball's last step, and "
@@ -47,8 +46,7 @@ def replace_fields(values: Any, fields: dict[str, Any]) -> Any:
 
 
 def _find_source_name(name: str, values: Any, record: Record) -> str | None:
-    aliases = _FORMAT_1_ALIASES if record.format == 1 else {}
-    aliases = _CENTERED_ALIASES if isinstance(values, CENTERED_TYPES) else aliases
+    aliases = _CENTERED_ALIASES if isinstance(values, CENTERED_TYPES) else {}
     return next((key for key in (name, aliases.get(name)) if key in record.fields), None)
 
 
@@ -60,7 +58,7 @@ def find_record(values: Any, names: list[str], scope: Scope) -> Record:
         is_allowed = types is None or not is_built_in or isinstance(values, tuple(types))
         if is_allowed and all(_find_source_name(name, values, record) for name in names):
             return record
-        if record.format == 2 and record.fields.keys() - {"last_learning_rate"}:
+        if record.preset is not None and record.fields:
             break  # A preset's scalars are stored by position, so its stages must keep their order.
     hint = _TRACE_HINT if {"trace", "last_step"} & set(names) else ""
     return raise_mismatch(
@@ -75,7 +73,7 @@ def take_field(name: str, values: Any, record: Record) -> SourceNode:
     field = record.fields.pop(source_name)
     if source_name == name or not isinstance(values, CENTERED_TYPES):
         return field
-    means = (record.node["kept"]["center"] if record.format == 1 else record.node["mu"]).arrays
+    means = record.node["mu"].arrays
 
     def convert_leaf(path: trees.Path, x: Any) -> Any:
         return convert_centered_moment(decode_array(x), decode_array(means[path]), name)
@@ -121,19 +119,16 @@ def import_scalars(stage: StageState, record: Record | None, scope: Scope) -> di
 
 
 def _import_scalar(name: str, stage: StageState, record: Record | None, scope: Scope) -> Any:
-    if record is None or record.format is not None:
+    if record is None or record.is_own:
         for candidate in scope.records:
             if candidate.packed_scalars:
                 return candidate.packed_scalars.pop(0).get_scalar()
-            if record not in (None, candidate) or candidate.format is None:
+            if record not in (None, candidate) or not candidate.is_own:
                 continue
             if name in candidate.fields:
                 return candidate.fields.pop(name).get_scalar()
-            if name == MEAN_LOG_DECAY and BIAS_CORRECTION in candidate.fields:
-                product = 1 - candidate.fields.pop(BIAS_CORRECTION).get_scalar()
-                return compute_mean_log_decay(product, scope.count or 0, stage.scalars[name])
-    stored_by = record or next((x for x in scope.records if x.format is not None), None)
-    if stored_by is not None and stored_by.format is not None:
+    stored_by = record or next((x for x in scope.records if x.is_own), None)
+    if stored_by is not None and stored_by.is_own:
         raise_mismatch(
             f"{type(stage.values).__name__} needs the scalar {name}, which "
             f"{(record or scope).node.name} lacks."

@@ -1,6 +1,6 @@
 """Visiting every stage of a typed state, including those that a preset has packed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -21,6 +21,11 @@ def list_stages(state: Any) -> list[StageState]:
         elif isinstance(node, StageState):
             stages += [node, *list_stages(node.values)]
     return stages
+
+
+def iterate_values(state: Any, predicate: Callable[[Any], Any]) -> Iterator[Any]:
+    """The `values` of each stage for which `predicate(values)` is true."""
+    return filter(predicate, (stage.values for stage in list_stages(state)))
 
 
 def map_stages(function: Callable[[StageState], StageState], state: Any) -> Any:

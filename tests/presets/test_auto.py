@@ -354,12 +354,11 @@ def test_sampled_prodigy_estimates_the_whole_one():
     np.testing.assert_allclose(find_learning_rate(True), find_learning_rate(False), rtol=0.2)
 
 
-def test_the_cpu_step_makes_no_batched_lapack_call():
+def test_the_cpu_step_makes_no_lapack_call():
     """Concurrent batched calls can block every thread of XLA's pool, and never return."""
     optimizer, params = gx.auto(10), jnp.ones((3, 40, 8))
     lowered = jax.jit(optimizer.update).lower(
         params, jax.eval_shape(optimizer.init, params), params
     )
     calls = [line for line in lowered.as_text().splitlines() if "@lapack" in line]
-    assert calls
-    assert not any("tensor<3x" in line for line in calls)
+    assert not calls

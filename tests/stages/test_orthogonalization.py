@@ -24,7 +24,7 @@ def make_matrix(shape, singular_values, dtype=np.float32):
     return (u * singular_values @ vh).astype(dtype), u, vh
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize(
     ("coefficients", "smallest", "low", "high"),
     [("polar_express", 3e-3, 0.8, 1.2), ("newton_schulz", 1e-2, 0.65, 1.25)],
@@ -40,6 +40,19 @@ def test_singular_values_approach_one_along_the_same_vectors(
         singular_values = np.linalg.svd(result, compute_uv=False)
         assert low < singular_values.min() <= singular_values.max() < high
         assert np.diag(u.T @ result @ vh.T).min() > low - 0.1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"coefficients": "schatten_express", "iteration_count": 4, "normalization": "schatten"}],
+)
+def test_bfloat16_rounding_lets_no_singular_value_overshoot(options):
+    u, _, vh = np.linalg.svd(
+        np.random.default_rng(0).normal(size=(200, 32, 200)), full_matrices=False
+    )
+    result = orthogonalize(u * np.geomspace(1, 3e-3, 32) @ vh, dtype=jnp.bfloat16, **options)
+    singular_values = np.linalg.svd(result, compute_uv=False)
+    assert 0.8 < singular_values[:, :24].min() <= singular_values.max() < 1.25
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.complex64])

@@ -10,6 +10,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx, serialization
+from gsgd_optax.state_import.format_1.quasi_newton import convert_quasi_newton_state
 from jax.sharding import PartitionSpec as P
 from scipy.interpolate import CubicHermiteSpline
 
@@ -17,7 +18,6 @@ import gsgd_optax as gx
 from gsgd_optax.stages.quasi_newton import QuasiNewtonState
 from gsgd_optax.stages.quasi_newton.curvature import Secant, init_pairs
 from gsgd_optax.stages.quasi_newton.line_model import LineModel
-from gsgd_optax.state_import.format_1_quasi_newton import convert_quasi_newton_state
 from gsgd_optax.wrappers.state_tree import find_unique_state
 
 
@@ -179,7 +179,7 @@ def test_format_1_state_keeps_its_base_and_inverse_hessian(case, memory):
     target = find_unique_state(
         jax.jit(gx.auto_full_batch(memory=memory).init)(params), QuasiNewtonState
     )
-    state = convert_quasi_newton_state(stored, target, params)
+    state = convert_quasi_newton_state(stored, target)
     assert jax.tree.map(jax.typeof, state) == jax.tree.map(jax.typeof, target)
     jax.tree.map(np.testing.assert_array_equal, state.base, stored["base"])
 

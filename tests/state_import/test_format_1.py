@@ -174,7 +174,8 @@ def test_auto_keeps_its_count_moments_and_basis(name):
     assert gx.diagnostics(state)["step"] == cases.STORED_STEP_COUNT
     stored = entry["state"].get("inner_state", entry["state"])["0"]["kept"]
     basis = stored["bases"]["kernel"]
-    np.testing.assert_array_equal(optax.tree.get(state, "u")[0], basis["u"])
+    w, v = (optax.tree.get(state, name)[0] for name in "wv")
+    np.testing.assert_allclose(np.eye(40) - w @ v.T, get_dense_basis(basis), atol=1e-6)
     for field, index, rotation in (("nu", "0", np.eye(40)), ("mu", "2", get_dense_basis(basis))):
         # A stage by itself decodes the stored buffer, and has no basis to rotate it out of.
         stage = gx.ema_first_moment if field == "mu" else gx.ema_second_moment
@@ -182,6 +183,8 @@ def test_auto_keeps_its_count_moments_and_basis(name):
         expected = optax.tree.get(decoded, field)
         expected["kernel"] = rotation @ np.asarray(expected["kernel"])
         actual = gx.unpack(optax.tree.get(state, field))
+        if field == "nu":
+            actual = actual.leaves | {"kernel": actual.stacks[0][0]}
         tolerance = {None: 1e-5, "bfloat16": 2**-8, "int8": 2**-4}[CASES[name][2]]
         chex.assert_trees_all_close(actual, expected, rtol=tolerance, atol=1e-4)
 
@@ -199,7 +202,7 @@ def test_moments_leave_a_basis_whose_axis_is_no_longer_rotated():
     q = get_dense_basis(stored["bases"]["kernel"])
     for name, index, rotation in (("mu", "2", q), ("nu", "0", q**2)):
         expected = rotation @ stored["inner"][index]["kept"][name]["kernel"]
-        np.testing.assert_allclose(optax.tree.get(state, name)["weight"], expected, atol=1e-4)
+        np.testing.assert_allclose(optax.tree.get(state, name).stacks[0][0].T, expected, atol=1e-4)
 
 
 def test_bases_are_stacked_by_shape():
@@ -215,9 +218,10 @@ def test_bases_are_stacked_by_shape():
     optimizer = optax.chain(gx.eigenbasis(gx.ema_first_moment()), gx.lr_schedule(0.1))
     state = gx.import_state(optimizer, params, source)
     stacks = [pair.fan_in for pair in state[0].values.bases]
-    np.testing.assert_array_equal(stacks[0].u, [bases["a"]["u"], bases["d"]["u"]])
-    np.testing.assert_array_equal(stacks[2].sketch, [bases["c"]["sketch"]])
-    chex.assert_trees_all_equal(optax.tree.get(state, "mu"), params)
+    np.testing.assert_array_equal(stacks[1].u, [bases["a"]["u"], bases["d"]["u"]])
+    np.testing.assert_array_equal(stacks[2].covariance, [bases["c"]["sketch"] @ bases["c"]["u"].T])
+    expected = [np.stack([params[name] for name in names]) for names in ("b", "ad", "c")]
+    chex.assert_trees_all_equal(list(optax.tree.get(state, "mu").stacks), expected)
 
 
 @pytest.mark.parametrize(

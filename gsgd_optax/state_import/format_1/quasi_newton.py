@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from gsgd_optax.core import sharding, trees
-from gsgd_optax.core.state import StageState
 from gsgd_optax.core.trees import Tree
 from gsgd_optax.stages.quasi_newton import QuasiNewtonState
 from gsgd_optax.stages.quasi_newton.curvature import CurvaturePairs
@@ -16,16 +15,8 @@ from gsgd_optax.stages.quasi_newton.packing import Packing
 _MEASURED, _UNKNOWN = 0, 3  # The stored status of the base's gradient. 1 and 2 are interpolated.
 
 
-def convert_quasi_newton_state(stored: dict[str, Any], target: Any, params: Tree = None) -> Any:
-    """Carry over the base point and the newest curvature pairs that `target` has room for.
-
-    Args:
-        stored: The format-1 fields of the stage, as nested dicts of arrays.
-        target: An initial `QuasiNewtonState`, or the `StageState` that holds it.
-        params: Unused: `target` has the structure of the weights.
-    """
-    if isinstance(target, StageState):
-        return target._replace(values=convert_quasi_newton_state(stored, target.values))
+def convert_quasi_newton_state(stored: dict[str, Any], target: QuasiNewtonState) -> Any:
+    """Carry over the base point and the newest curvature pairs that `target` has room for."""
     base, base_grad = (_read_leaves(stored[name], target.base) for name in ("base", "base_grad"))
     status, pairs = int(stored["status"]), stored["pairs"]
     search = target.search._replace(

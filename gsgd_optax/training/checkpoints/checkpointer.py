@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import logging
 import os
 import re
@@ -15,7 +16,7 @@ from jax.experimental import multihost_utils
 
 from gsgd_optax.extras import needs_extra
 from gsgd_optax.training import run_state, sharding
-from gsgd_optax.training.checkpoints import format_1
+from gsgd_optax.training.checkpoints import format_1, migration
 from gsgd_optax.training.checkpoints.history_log import HistoryLog, LogPrefix
 from gsgd_optax.training.checkpoints.identity import RunIdentity
 from gsgd_optax.training.checkpoints.store import (
@@ -32,7 +33,7 @@ from gsgd_optax.training.train_step import TrainState
 with needs_extra("checkpoint"):
     import filelock
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SUBDIRECTORY = "fit_checkpoints"
 
 
@@ -169,26 +170,39 @@ class Checkpointer:
             "best": run.best and run.best[:-1],
         }
 
-    def _get_mismatch_text(self) -> tuple[str, str]:
-        return f"Checkpoint mismatch in {self._directory}", "choose another checkpoint_dir"
+    def _check_settings(self, stored: dict[str, Any], ignored: tuple[str, ...]) -> None:
+        old, new = (
+            {name: x for name, x in settings.items() if not name.startswith(ignored)}
+            for settings in (stored, self._settings)
+        )
+        title = f"Checkpoint mismatch in {self._directory}"
+        run_state.check_same_settings(old, new, title, "choose another checkpoint_dir")
 
     def _restore_step(self, step: int, state_type: TrainState) -> RunState:
         metadata = self._store.read_metadata(step)
-        if metadata["gsgd_optax_format"] != FORMAT_VERSION:
+        if metadata["gsgd_optax_format"] > FORMAT_VERSION:
             raise ValueError(
                 f"{self._directory} has checkpoint format {metadata['gsgd_optax_format']}, and "
                 f"this release reads up to {FORMAT_VERSION}: upgrade gsgd-optax."
             )
-        run_state.check_same_settings(
-            metadata["settings"], self._settings, *self._get_mismatch_text()
-        )
+        is_current = metadata["gsgd_optax_format"] == FORMAT_VERSION
+        # `import_state` checks the optimizer's state of an earlier format.
+        self._check_settings(metadata["settings"], () if is_current else ("opt_state",))
         self._identity.check_matches(metadata["fingerprints"], self._directory)
         self.has_same_data = metadata["fingerprints"]["data"] == self._identity.fingerprints["data"]
         history = self._log.read_history(LogPrefix(*metadata["history"]))
 
-        types = state_type, metadata["best"] and state_type.variables
-        arrays = self._store.restore_arrays(step, metadata["arrays"], _name_run_arrays(*types))
-        state, best_variables = jax.tree.unflatten(jax.tree.structure(types), arrays.values())
+        read_arrays = functools.partial(self._store.restore_arrays, step, metadata["arrays"])
+        optimizer, mesh = self._identity.optimizer, self._identity.task.mesh
+        state = migration.read_train_state(
+            read_arrays, metadata["settings"], state_type, optimizer, mesh
+        )
+        best_variables = None
+        if metadata["best"]:
+            arrays = read_arrays(run_state.name_arrays({"best": state_type.variables}))
+            best_variables = jax.tree.unflatten(
+                jax.tree.structure(state_type.variables), arrays.values()
+            )
         totals = {name: np.array(x) for name, x in metadata["metric_totals"].items()}
         self._saved_step = step
         return RunState(
@@ -205,7 +219,7 @@ class Checkpointer:
         metadata = format_1.read_metadata(self._directory, epoch)
         if metadata is None:
             return None
-        format_1.check_settings(metadata, self._settings, *self._get_mismatch_text())
+        self._check_settings(metadata["run"], format_1.IGNORED_SETTINGS)
         optimizer, task = self._identity.optimizer, self._identity.task
         return format_1.restore_run(self._directory, epoch, metadata, state_type, optimizer, task)
 

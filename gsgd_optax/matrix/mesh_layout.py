@@ -1,0 +1,197 @@
+"""Where each device's matrices are, and the moves between the weights' sharding and that layout.
+
+XLA replicates an array whose sharding changes along several mesh axes at once. So a stack moves one
+mesh axis at a time, which is one all-to-all wherever that axis was.
+"""
+
+import functools
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from gsgd_optax.core import sharding, trees
+from gsgd_optax.core.trees import Tree
+from gsgd_optax.matrix.stack_plan import StackPlan
+
+_ANY = PartitionSpec.UNCONSTRAINED
+_BATCH_AXIS_NAME = re.compile(r"experts?|ep|stages?|pipe(line)?|pp|layers?")
+
+
+class MeshLayout(NamedTuple):
+    """The mesh axes that split a stack's matrices among them, and those that split each matrix."""
+
+    mesh: Any
+    batch_axes: tuple[Any, ...]  # The first `count_axes`, which may split the leaves' batch axes.
+    count_axes: tuple[Any, ...]
+    side_axes: tuple[Any, ...]
+
+    def count_devices(self, axes: Sequence[Any]) -> int:
+        return math.prod(self.mesh.shape[name] for name in axes)
+
+    def constrain(self, x: jax.Array, *spec: Any) -> jax.Array:
+        return jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, PartitionSpec(*spec)))
+
+    def get_spec(self, shape: tuple[int, ...], is_stored: bool = False) -> PartitionSpec:
+        """The spec of a stack, or of its state. A stored array must divide evenly."""
+        count_axes, side_axes = self.count_axes, self.side_axes
+        if is_stored and shape[0] % self.count_devices(count_axes):
+            count_axes, side_axes = (), side_axes + count_axes
+        side = max(range(1, len(shape)), key=shape.__getitem__, default=0)
+        while is_stored and side and shape[side] % self.count_devices(side_axes):
+            side_axes = side_axes[:-1]
+        sides = (side_axes if axis == side else None for axis in range(1, len(shape)))
+        return PartitionSpec(count_axes, *sides)
+
+
+def choose_layout(plan: StackPlan, weight: jax.Array) -> MeshLayout | None:
+    """The layout with the least work for the busiest device, or None on one device."""
+    mesh = sharding.make_axes_auto(sharding.get_mesh(weight))
+    # Minor axes first, since only the last of the axes that share a dimension can leave it.
+    axes = [name for name in reversed(mesh.auto_axes) if mesh.shape[name] > 1]
+    if not axes:
+        return None
+    batch_axes = tuple(x for x in axes if plan.batch_shape and _BATCH_AXIS_NAME.fullmatch(str(x)))
+    axes = [name for name in axes if name not in batch_axes]
+    count, short_side, long_side = plan.shape[0], *sorted(plan.shape[1:])
+
+    def estimate_work(layout: MeshLayout) -> float:
+        # The devices that share a matrix each hold its whole Gram matrix, and add theirs up.
+        share_count = layout.count_devices(layout.side_axes)
+        work = long_side / share_count + short_side * (1.5 if share_count == 1 else 3)
+        return math.ceil(count / layout.count_devices(layout.count_axes)) * work
+
+    subsets = (x for n in range(len(axes), -1, -1) for x in itertools.combinations(axes, n))
+    layouts = (
+        MeshLayout(mesh, batch_axes, batch_axes + x, tuple(name for name in axes if name not in x))
+        for x in subsets
+    )
+    return min(layouts, key=estimate_work)
+
+
+def _resize_stack(x: jax.Array, count: int) -> jax.Array:
+    """Add zero matrices, or drop them. Only equal shares move without being replicated."""
+    return x[:count] if count <= len(x) else jnp.pad(x, [(0, count - len(x)), (0, 0), (0, 0)])
+
+
+def constrain_stacks(plan: StackPlan, tree: Tree) -> Tree:
+    """Keep stacks, or their state, where the devices work on them, wherever they are stored."""
+
+    def constrain_array(x: jax.Array) -> jax.Array:
+        layout = choose_layout(plan, x) if isinstance(x, jax.core.Tracer) and x.ndim else None
+        if layout is None:
+            return x
+        return sharding.fix_sharding(layout.constrain(x, *layout.get_spec(x.shape)))
+
+    return jax.tree.map(constrain_array, tree)
+
+
+def _iterate_moves(layout: MeshLayout, parts: Sequence[jax.Array]) -> Iterator[jax.Array]:
+    """The concatenation of `parts`, and then its stack after each move."""
+    # Parts of one shape may be sharded differently, as attention's input and output are.
+    axis = parts[0].ndim - 3
+    x = jax.lax.concatenate([sharding.copy_sharding(part, parts[0]) for part in parts], axis)
+    yield x
+    batch_spec = [layout.batch_axes or _ANY, *[None] * axis] if axis else [None]
+    x = layout.constrain(sharding.fix_sharding(x), *batch_spec, _ANY, _ANY)
+    yield x
+    x = x.reshape(-1, *x.shape[-2:])
+    x = _resize_stack(x, len(x) + -len(x) % layout.count_devices(layout.count_axes))
+    for length in range(len(layout.batch_axes) + 1, len(layout.count_axes) + 1):
+        x = layout.constrain(sharding.fix_sharding(x), layout.count_axes[:length], _ANY, _ANY)
+        yield x
+    yield layout.constrain(sharding.fix_sharding(x), *layout.get_spec(x.shape))
+
+
+def _get_parts(plan: StackPlan, leaves: Sequence[jax.Array]) -> list[jax.Array]:
+    return [m.to_matrices(m.select_part(x)) for m, x in zip(plan.members, leaves, strict=True)]
+
+
+def _move_in_dtype(move: Callable[[Tree], Tree], tree: Tree, dtype: Any) -> Tree:
+    """`move(tree)`, which an accelerator stores and sends in `dtype`."""
+    if dtype is None:
+        return move(tree)
+
+    def move_rounded(tree: Tree) -> Tree:
+        moved = jax.lax.optimization_barrier(move(jax.tree.map(lambda x: x.astype(dtype), tree)))
+        return jax.tree.map(lambda x: x.astype("float32"), moved)
+
+    return jax.lax.platform_dependent(tree, cpu=move, default=move_rounded)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2), inline=True)
+def stack_leaves(plan: StackPlan, leaves: Sequence[jax.Array], dtype: Any = None) -> jax.Array:
+    """The stack of shape (count, fan-in, fan-out), from the leaf of each member."""
+    layout = choose_layout(plan, leaves[0])
+
+    def move(parts: Sequence[jax.Array]) -> jax.Array:
+        if layout is None:
+            return jax.lax.concatenate(parts, len(plan.batch_shape)).reshape(plan.shape)
+        *_, padded = _iterate_moves(layout, parts)
+        return constrain_stacks(plan, _resize_stack(padded, plan.shape[0]))
+
+    return _move_in_dtype(move, _get_parts(plan, leaves), dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 3), inline=True)
+def unstack_parts(
+    plan: StackPlan, stack: jax.Array, weights: Sequence[jax.Array], dtype: Any = None
+) -> list[jax.Array]:
+    """Each member's part of `stack`, by the reverse of the moves that would stack `weights`."""
+    layout, member_count = choose_layout(plan, weights[0]), len(plan.members)
+    templates = [] if layout is None else list(_iterate_moves(layout, _get_parts(plan, weights)))
+
+    def move(x: jax.Array) -> jax.Array:
+        for template in reversed(templates):
+            count = math.prod(template.shape[:-2])
+            x = _resize_stack(x.reshape(-1, *x.shape[-2:]), count).reshape(template.shape)
+            x = sharding.copy_sharding(x, template)
+        return x
+
+    stack = _move_in_dtype(move, constrain_stacks(plan, stack), dtype) if layout else stack
+    stack = stack.reshape(*plan.batch_shape, member_count, *plan.shape[1:])
+    # XLA would compile each constant index into a kernel of its own, at 25 ms for each leaf.
+    indices = jax.lax.optimization_barrier(list(map(np.uint32, range(member_count))))
+    return [
+        member.from_matrices(jax.lax.dynamic_slice_in_dim(stack, index, 1, stack.ndim - 3))
+        for member, index in zip(plan.members, indices, strict=True)
+    ]
+
+
+def init_stack_state(
+    init: Callable[[jax.Array], Tree], plan: StackPlan, weights: Sequence[jax.Array]
+) -> Tree:
+    """`init(stack of weights)`, sharded like the stack unless the weights are seen replicated."""
+    layout, is_traced = choose_layout(plan, weights[0]), isinstance(weights[0], jax.core.Tracer)
+
+    def compute_state(weights: Sequence[jax.Array]) -> Tree:
+        with sharding.use_auto_axes(weights):
+            return init(stack_leaves(plan, trees.cast_to_context_mesh(weights)))
+
+    if layout is None:
+        return compute_state(weights)
+    mesh = sharding.get_mesh(weights)
+    shardings: Any = [jax.typeof(x).sharding if is_traced else x.sharding for x in weights]
+    is_sharded = any(any(x.spec) for x in shardings) or (is_traced and mesh.auto_axes)
+
+    def shard_array(x: jax.Array) -> jax.Array:
+        spec = layout.get_spec(x.shape, is_stored=True) if is_sharded else PartitionSpec()
+        entries = [(entry,) if isinstance(entry, str) else entry or () for entry in spec]
+        with jax.sharding.use_abstract_mesh(mesh):
+            for axes, apply_spec in (
+                (mesh.explicit_axes, jax.sharding.reshard),
+                (mesh.auto_axes, jax.lax.with_sharding_constraint),
+            ):
+                if axes:
+                    x = apply_spec(
+                        x, PartitionSpec(*(tuple(a for a in e if a in axes) for e in entries))
+                    )
+        return x
+
+    return jax.jit(lambda x: jax.tree.map(shard_array, compute_state(x)), keep_unused=True)(weights)

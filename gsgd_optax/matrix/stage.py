@@ -1,0 +1,204 @@
+"""Turning a function of one stack of matrices into a stage."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gsgd_optax.core import sharding, trees
+from gsgd_optax.core.stage import StackableStage, Transformation, make_stage, make_stateless_stage
+from gsgd_optax.core.state import StateAccessor
+from gsgd_optax.core.trees import Tree
+from gsgd_optax.core.update_context import DeferredTerm, UpdateContext
+from gsgd_optax.core.validation import ScalarOrSchedule
+from gsgd_optax.matrix.param_role import KINDS
+from gsgd_optax.matrix.stack_layout import StackLayout
+
+_INPUTS = ("g", "v", "m", "params", "count")
+
+
+class MatrixStage(StackableStage):
+    """A stage from `make_matrix_stage`. Its `init` takes the weights as leaves, in any layout."""
+
+
+class MatrixState(NamedTuple):
+    stacks: Any  # The stage's own state for each stack.
+    layout: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class _StackedDirection(DeferredTerm):
+    """The direction between matrix stages. It is unstacked when another stage reads it."""
+
+    value: Tree
+    layout: StackLayout
+
+    def resolve(self, context: UpdateContext) -> Tree:
+        with sharding.use_auto_axes(context.g):
+            layout = dataclasses.replace(self.layout, plans=get_layout(context).plans)
+            value = layout.convert(self.value, self.layout)
+        return sharding.cast_to_mesh_of(value, context.g)
+
+
+def get_layout(context: UpdateContext) -> StackLayout:
+    """The layout of the terms of `context`: leaves, except among the stages inside `eigenbasis`.
+
+    Examples:
+        >>> def update(context):
+        ...     print(gx.extend.get_layout(context).plan(["matrix"]).plans[0].shape)
+        ...     return context
+        >>> _ = gx.extend.make_stateless_stage("show", update).update(jnp.ones((2, 3)), ())
+        (1, 2, 3)
+    """
+    weights = context.g if context.params is None else context.params
+    return context.layout or StackLayout(weights, context.skipped)
+
+
+def read_direction(context: UpdateContext, layout: StackLayout) -> tuple[Tree, StackLayout]:
+    """The direction with the stacks of `layout`, and then those that earlier stages left."""
+    direction = context.direction
+    if not isinstance(direction, _StackedDirection):
+        direction = _StackedDirection(context.get_direction(), get_layout(context))
+    layout = layout.merge(direction.layout)
+    return layout.convert(direction.value, direction.layout), layout
+
+
+def partition_automatically(name: str, stage: Transformation) -> Transformation:
+    """Run a stage with every mesh axis automatic, so that XLA partitions its work on a stack."""
+    start_step = make_stateless_stage(name, lambda context: context)
+
+    def update(grads: Any, state: Any, params: Tree = None, **extra: Any) -> tuple[Any, Any]:
+        context = start_step.update(grads, (), params, **extra)[0]
+        sharding.require_whole_arrays(name, context.g)
+        terms = {term: getattr(context, term) for term in ("g", "params", "v", "w", "m")}
+        if not isinstance(context.direction, DeferredTerm):
+            terms["direction"] = context.direction
+        with sharding.use_auto_axes(context.g):
+            cast_terms, cast_state = trees.cast_to_context_mesh((terms, state))
+            cast_context = dataclasses.replace(context, **cast_terms)
+            output, new_state = stage.update(cast_context, cast_state, params, **extra)
+        terms["m"] = None if output.m is None else sharding.cast_to_mesh_of(output.m, context.g)
+        terms.pop("direction", None)
+        return dataclasses.replace(output, **terms), sharding.cast_to_mesh_of(new_state, state)
+
+    return type(stage)(stage.init, update)
+
+
+def make_matrix_stage(
+    name: str,
+    update: Callable[..., tuple[jax.Array, Any]],
+    init: Callable[[jax.Array], Any] | None = None,
+    *,
+    inputs: Sequence[str] = (),
+    hyperparameters: Mapping[str, ScalarOrSchedule] | None = None,
+    kinds: Sequence[str] = ("matrix",),
+    roles: Any = None,
+    dtype: Any = None,
+) -> Transformation:
+    r"""Make a direction transform $D \leftarrow T(D)$ from a function of one stack of matrices.
+
+    A stack has the shape (count, fan-in, fan-out), and its matrices must not affect each other.
+
+    Args:
+        name: The stage's name in error messages.
+        update: `update(d, state, **keywords) -> (d, state)` for the stack `d` of the direction.
+        init: A function from a stack of weights to its state: any tree of arrays whose first axis
+            is the stack's. Without it the stage has no state, no `"count"` and no schedules.
+        inputs: Further keywords of `update`: the stacks `"g"`, `"v"`, `"m"` and `"params"`, and
+            `"count"`, the step $k$.
+        hyperparameters: Numbers or schedules, whose values at this step are keywords of `update`.
+        kinds: The roles to transform. Other leaves pass through.
+        roles: Overrides of the inferred roles, as in `describe_params`.
+        dtype: A GPU or TPU rounds large float32 matrices to this dtype while it stacks, sends and
+            unstacks them. `update` still receives float32.
+
+    Examples:
+        >>> def normalize(d, state):
+        ...     return d / jnp.linalg.norm(d, axis=(1, 2), keepdims=True), state
+        >>> opt = optax.chain(gx.extend.make_matrix_stage("unit", normalize), gx.lr_schedule(1.0))
+        >>> grad = jnp.array([[3.0, 4.0]])
+        >>> print(opt.update(grad, opt.init(grad))[0])
+        [[-0.6 -0.8]]
+    """
+    hyperparameters = hyperparameters or {}
+    for argument, values, allowed in (("inputs", inputs, _INPUTS), ("kinds", kinds, KINDS)):
+        if not set(values) <= set(allowed):
+            raise ValueError(f"{argument} must be a list of names from {allowed}, got {values!r}")
+    if init is None and ("count" in inputs or any(map(callable, hyperparameters.values()))):
+        raise ValueError(f"{name} needs the step count, which is state: pass init=lambda _: ().")
+
+    def update_stage(context: UpdateContext, state: StateAccessor | None = None) -> UpdateContext:
+        source = get_layout(context)
+        own = source.plan(kinds, roles, dtype)
+        direction, layout = read_direction(context, own)
+        scalars = {
+            key: trees.cast_constant(x, context.g) if state is None else state.get_hyperparameter(x)
+            for key, x in hyperparameters.items()
+        }
+        terms, unrounded = {}, dataclasses.replace(own, dtype=None).merge(source)
+        for term in inputs:
+            if state is not None and term == "count":
+                scalars[term] = state.count
+            else:
+                value = context.g if term == "g" else context.require(term)
+                term_layout = StackLayout(source.weights) if term == "params" else source
+                terms[term] = unrounded.convert(value, term_layout).stacks
+        states = list(state["stacks"]) if state and own.plans else [None] * len(own.plans or ())
+
+        def update_stack(index: int, d: jax.Array) -> jax.Array:
+            if index >= len(states):
+                return d
+            keywords = {term: x[index] for term, x in terms.items()} | scalars
+
+            def call_update(old: Tree) -> tuple[jax.Array, Tree]:
+                output = update(d, old, **keywords)
+                _check_shapes(name, output, (d, old))
+                return output
+
+            new_d, states[index] = own.update_state(index, call_update, states[index])
+            return trees.cast(new_d, d.dtype)
+
+        if state is not None:
+            check_layout(name, own, state.values.layout)
+        direction = layout.map_stacks(update_stack, direction)
+        if state is not None and own.plans:
+            state.set_value("stacks", tuple(states))
+        return context.write_direction(_StackedDirection(direction, layout))
+
+    if init is None:
+        stage = make_stateless_stage(name, update_stage)
+    else:
+        spec = MatrixState(
+            lambda weights: _plan_init(weights, kinds, roles).init_states(init),
+            lambda weights: _plan_init(weights, kinds, roles).encode(),
+        )
+        stage = make_stage(name, update_stage, spec)
+    return partition_automatically(name, MatrixStage(*stage))
+
+
+def _plan_init(weights: Tree, kinds: Sequence[str], roles: Any) -> StackLayout:
+    return StackLayout(weights).plan(kinds, roles)
+
+
+def check_layout(name: str, layout: StackLayout, stored: Any) -> None:
+    """Raise if the field `layout` of a state shows that it was made for other matrices."""
+    expected, found = (
+        set(x) if isinstance(x, Mapping) else set() for x in (layout.encode(), stored)
+    )
+    if expected != found:
+        raise ValueError(
+            f"The state of {name} was made for other params or roles, as at "
+            f"{min(expected ^ found)}. Call init and update with the same params, or convert the "
+            "state with gx.import_state."
+        )
+
+
+def _check_shapes(name: str, output: Tree, expected: Tree) -> None:
+    shapes, expected_shapes = (jax.tree.map(jnp.shape, tree) for tree in (output, expected))
+    if shapes != expected_shapes:
+        raise ValueError(
+            f"The update of {name} must return a stack and a state of the shapes that it received, "
+            f"{expected_shapes}, got {shapes}."
+        )

@@ -1,0 +1,119 @@
+"""The pass that rewrites a source of format 2 in today's layout. Only matrix stages differ."""
+
+import itertools
+import math
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from gsgd_optax.core.trees import Path
+from gsgd_optax.matrix.stack_plan import Member, StackPlan, decode_plans
+from gsgd_optax.matrix.stage import MatrixState
+from gsgd_optax.stages.eigenbasis import EigenbasisState
+from gsgd_optax.stages.relative_step import InitialRmsState
+from gsgd_optax.state_import.restacking import restack_eigenbasis, restack_states
+from gsgd_optax.state_import.source_tree import SourceNode, normalize_path, read_source
+from gsgd_optax.state_import.stage_tree import iterate_values
+
+
+def convert_format_2(source: SourceNode, target: Any) -> SourceNode:
+    """Rewrite each format-2 matrix stage of `source`. `target` is the optimizer's initial state."""
+    eigenbases, row_moments, rms_states = (
+        iterate_values(target, lambda x, kind=kind: isinstance(x, kind))  # type: ignore[misc]
+        for kind in (EigenbasisState, MatrixState, InitialRmsState)
+    )
+
+    def convert_node(node: SourceNode) -> SourceNode:
+        if "steps_to_refresh" in node.fields and (basis := next(eigenbases, None)):
+            return _convert_eigenbasis(node, basis) if _is_unstacked(node) else node
+        if node.has_only_fields("row_nu") and (rows := next(row_moments, None)):
+            return _convert_row_moments(node, rows)
+        if np.ndim(node["initial_rms"].array) == 2 and (rms := next(rms_states, None)):
+            return _convert_initial_rms(node, rms)
+        return node
+
+    return source.map_nodes(convert_node)
+
+
+def convert_basis(u: Any, sketch: Any, p: Any = None) -> dict[str, Any]:
+    """Today's fields of a basis that was U, C U and, unless it is full, Q = I − P (E − U)ᴴ."""
+    u, sketch = np.asarray(u), np.asarray(sketch)
+    if p is None:
+        return {"u": u, "covariance": sketch @ u.conj().swapaxes(-1, -2)}
+    return {"w": np.asarray(p), "v": np.eye(*u.shape[-2:], dtype=u.dtype) - u, "sketch": sketch}
+
+
+def _is_unstacked(values: SourceNode) -> bool:
+    """Without its empty `layout`, today's state still shows by its stacks or its bases' fields."""
+    names = {key for node in values.iterate_nodes() for key in node.children}
+    return (
+        "layout" not in values.children
+        and not names & {"stacks", "covariance"}
+        and not any(
+            {"w", "v", "sketch"} <= node.fields.keys() for node in values["bases"].iterate_nodes()
+        )
+    )
+
+
+def _convert_eigenbasis(values: SourceNode, target: EigenbasisState) -> SourceNode:
+    """Format 2 stacked the leaves of one matrix shape in their order, and did not record them."""
+    plans, groups = decode_plans(target.layout), defaultdict(list)
+    members = ((member, plan) for plan in plans for member in plan.members)
+    for member, plan in sorted(members, key=lambda pair: pair[0][:2]):
+        groups[plan.fan_in, plan.fan_out, plan.dtype].append((member, math.prod(plan.batch_shape)))
+    stacks = [values["bases"][key] for key in sorted(values["bases"].fields, key=int)]
+    found: dict[Member, dict[Path, Any]] = {}
+    for (fan_in, fan_out, _), group in groups.items():
+        sizes = {"fan_in": fan_in, "fan_out": fan_out}
+        while group and _has_bases(target, plans, group[0][0]):  # A long group had several stacks.
+            stack = stacks.pop(0) if stacks else SourceNode(())
+            arrays = {
+                (side, name): x
+                for side, basis in stack.fields.items()
+                for name, x in convert_basis(**basis.to_dicts()).items()
+            }
+            stops = [0, *itertools.accumulate(count for _, count in group)]
+            count = len(next(iter(arrays.values()), ()))
+            if count not in stops[1:] or any(
+                x.shape[1] != sizes[side] for (side, _), x in arrays.items()
+            ):
+                return _rebuild_bases(values, target)
+            for start, stop in itertools.pairwise(stops[: stops.index(count) + 1]):
+                found[group.pop(0)[0]] = {path: x[start:stop] for path, x in arrays.items()}
+    if stacks:
+        return _rebuild_bases(values, target)
+    return restack_eigenbasis(values, target, lambda _, member: found.get(member))
+
+
+def _has_bases(target: EigenbasisState, plans: tuple[StackPlan, ...], member: Member) -> bool:
+    return any(
+        member in plan.members and any(pair) for plan, pair in zip(plans, target.bases, strict=True)
+    )
+
+
+def _rebuild_bases(values: SourceNode, target: EigenbasisState) -> SourceNode:
+    """The roles have changed, so no basis can be traced to its leaf."""
+    return restack_eigenbasis(values, target, lambda *_: None)
+
+
+def _convert_row_moments(values: SourceNode, target: MatrixState) -> SourceNode:
+    def find_rows(plan: StackPlan, member: Member) -> dict[Path, Any] | None:
+        rows = values["row_nu"].arrays.get(normalize_path(member.path))
+        shape = [1 if axis in member.role.fan_in_axes else n for axis, n in enumerate(member.shape)]
+        if rows is None or list(rows.shape) != shape:
+            return None
+        return {(): member.to_matrices(np.asarray(rows)).reshape(-1, 1, plan.fan_out)}
+
+    stacks = restack_states(target.stacks, decode_plans(target.layout), find_rows)
+    return values.with_children({"stacks": stacks, "layout": read_source(target.layout)})
+
+
+def _convert_initial_rms(values: SourceNode, target: InitialRmsState) -> SourceNode:
+    """It was a column with a row for each leaf."""
+    column, entries = np.asarray(values["initial_rms"].array), target.initial_rms
+    if isinstance(entries, dict):
+        if max(map(int, entries)) >= len(column):
+            return values
+        entries = {key: np.broadcast_to(column[int(key)], x.shape) for key, x in entries.items()}
+    return read_source({"initial_rms": entries}, values.path)
