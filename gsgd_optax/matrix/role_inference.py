@@ -9,9 +9,7 @@ import jax
 
 from gsgd_optax.core import trees
 from gsgd_optax.core.trees import Path, Tree
-from gsgd_optax.matrix.param_role import ParamRole
-
-Shape = tuple[int, ...]
+from gsgd_optax.matrix.param_role import ParamRole, Shape
 
 _VECTOR = re.compile(r"(.*_)?(bias|scale|gain|gamma|beta|offset)(_.*)?")
 _NORM = re.compile(r".*norm(_?\d+)?|ln(_?\w)?")
@@ -69,7 +67,7 @@ def infer_leaf_roles(params: Tree) -> list[ParamRole]:
         )
         roles.append(ParamRole(kind, *(tuple(axes[axis] for axis in x) for x in axis_lists)))
     _mark_untied_head(leaves, roles)
-    return roles
+    return [replace(role, source="inferred") for role in roles]
 
 
 def _get_owner_types(structure: Any, owner_type: str) -> list[str]:

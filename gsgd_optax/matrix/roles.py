@@ -1,13 +1,14 @@
 """The roles of a tree of parameters: the inferred ones, with the user's overrides."""
 
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 import jax
 
 from gsgd_optax.core import trees
 from gsgd_optax.core.trees import Path, Tree
-from gsgd_optax.matrix.param_role import KINDS, ParamRole
+from gsgd_optax.matrix.param_role import KINDS, ParamRole, Shape
 from gsgd_optax.matrix.role_inference import get_trained_shape, infer_leaf_roles
 
 __all__ = ["ParamRole", "infer_roles"]
@@ -36,6 +37,8 @@ def infer_roles(params: Tree, roles: Any = None) -> Tree:
             if override is None
             else _apply_override(path, get_trained_shape(x), role, override)
         )
+    is_tied = all(role.kind != "head" for role in leaf_roles)
+    leaf_roles = [replace(x, is_tied=is_tied) if x.is_tied is None else x for x in leaf_roles]
     return jax.tree.unflatten(jax.tree.structure(params), leaf_roles)
 
 
@@ -48,21 +51,29 @@ def _has_hidden_leaves(params: Tree) -> bool:
     return any(map(is_hidden, jax.tree.leaves(params, is_leaf=is_hidden)))
 
 
-def _apply_override(
-    path: Path, shape: tuple[int, ...], inferred: ParamRole, override: Any
-) -> ParamRole:
+def _apply_override(path: Path, shape: Shape, inferred: ParamRole, override: Any) -> ParamRole:
     role = ParamRole(override) if isinstance(override, str) else override
     name, ndim = trees.format_path(path), len(shape)
     if not isinstance(role, ParamRole) or role.kind not in KINDS:
         raise ValueError(f"roles at {name} must be one of {KINDS} or a ParamRole, got {override!r}")
     if role.kind == "vector" or ndim < 2:  # A role for a whole module leaves its biases vectors.
-        return ParamRole("vector")
-    if not role.fan_in_axes and not role.fan_out_axes:
-        axes = ParamRole("", (ndim - 2,), (ndim - 1,)) if inferred.kind == "vector" else inferred
-        return replace(axes, kind=role.kind)
-    all_axes = (*role.fan_in_axes, *role.fan_out_axes)
-    is_in_range = all(-ndim <= axis < ndim for axis in all_axes)
-    if not is_in_range or len({axis % ndim for axis in all_axes}) < len(all_axes):
-        raise ValueError(f"roles at {name} must name distinct axes of {shape}, got {role}")
+        return ParamRole("vector", source=role.source)
+    if role.is_tied and role.kind != "embedding":
+        raise ValueError(f"roles at {name} sets is_tied, which needs kind='embedding', got {role}")
     axes_lists = role.fan_in_axes, role.fan_out_axes
-    return ParamRole(role.kind, *(tuple(axis % ndim for axis in axes) for axes in axes_lists))
+    if not any(axes_lists):
+        default = ParamRole("matrix", (-2,), (-1,)) if inferred.kind == "vector" else inferred
+        axes_lists = default.fan_in_axes, default.fan_out_axes
+    fan_in, fan_out = (tuple(a + ndim if a < 0 else a for a in axes) for axes in axes_lists)
+    if len({*fan_in, *fan_out} & {*range(ndim)}) < len(fan_in + fan_out):
+        raise ValueError(f"roles at {name} must name distinct axes of {shape}, got {role}")
+    axis, sizes = role.split_axis, tuple(role.split_sizes)
+    if axis is not None or sizes:
+        axis = axis + ndim if axis is not None and axis < 0 else axis
+        are_sizes_valid = all(isinstance(size, Integral) and size > 0 for size in sizes)
+        if axis not in fan_in + fan_out or not are_sizes_valid or sum(sizes) != shape[axis]:
+            raise ValueError(
+                f"roles at {name} must have a split_axis among the fan-in and fan-out axes of "
+                f"{shape}, and positive integer split_sizes that sum to its length, got {role}"
+            )
+    return ParamRole(role.kind, fan_in, fan_out, axis, sizes, role.is_tied, role.source)
