@@ -1,6 +1,5 @@
 """A table of the parameter roles."""
 
-import sys
 from typing import Any
 
 import jax
@@ -8,11 +7,14 @@ import jax.numpy as jnp
 
 from gsgd_optax.core import trees
 from gsgd_optax.core.trees import Tree
-from gsgd_optax.matrix.roles import infer_roles
+from gsgd_optax.matrix.param_role import ParamRole, Shape
+from gsgd_optax.matrix.roles import infer_roles, split_model
 
 
 def describe_params(params: Tree, roles: Any = None) -> None:
     r"""Print the role, fan-in, fan-out and batch size that the matrix optimizers use for each $W$.
+
+    The last column is the role's source: inferred, traced by `trace_roles`, or an override.
 
     Args:
         params: Any pytree of weights, or an NNX model.
@@ -22,20 +24,27 @@ def describe_params(params: Tree, roles: Any = None) -> None:
 
     Examples:
         >>> gx.describe_params({"embed": jnp.ones((100, 8)), "w": jnp.ones((8, 32))})
-        path   shape     role       fan-in  fan-out  batch
-        embed  (100, 8)  embedding  100     8        1
-        w      (8, 32)   matrix     8       32       1
+        path   shape     role              fan-in  fan-out  batch  source
+        embed  (100, 8)  embedding (tied)  100     8        1      inferred
+        w      (8, 32)   matrix            8       32       1      inferred
     """
-    nnx = sys.modules.get("flax.nnx")
-    if nnx is not None and isinstance(params, nnx.Module):
-        params = nnx.state(params, nnx.Param)
-    rows: list[tuple[str, ...]] = [("path", "shape", "role", "fan-in", "fan-out", "batch")]
+    params = split_model(params)[0]
+    rows = [("path", "shape", "role", "fan-in", "fan-out", "batch", "source")]
     leaf_roles = jax.tree.leaves(infer_roles(params, roles))
     for (path, x), role in zip(trees.index_by_path(params).items(), leaf_roles, strict=True):
         if trees.is_float(x):
-            batch_size, *fans = role.get_matrix_shape(jnp.shape(x))
-            sizes = ("",) * 3 if role.kind == "vector" else (*map(str, fans), str(batch_size))
-            rows.append((trees.format_path(path), str(jnp.shape(x)), role.kind, *sizes))
+            shape, kind = jnp.shape(x), role.kind + " (tied)" * role.is_tied
+            sizes = _format_sizes(role, shape)
+            rows.append((trees.format_path(path), str(shape), kind, *sizes, role.source))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _format_sizes(role: ParamRole, shape: Shape) -> tuple[str, str, str]:
+    """Fan-in, fan-out and batch size. Equal parts count as a batch, and unequal ones as a sum."""
+    if role.kind == "vector":
+        return "", "", ""
+    batch_sizes, *fans = zip(*map(role.get_matrix_shape, role.get_part_shapes(shape)), strict=True)
+    fan_in, fan_out = ("+".join(map(str, x if len(set(x)) > 1 else x[:1])) for x in fans)
+    return fan_in, fan_out, str(batch_sizes[0] if "+" in fan_in + fan_out else sum(batch_sizes))

@@ -1,4 +1,4 @@
-"""Inferring each parameter's role and axes from its path, its shape and its siblings."""
+"""Inferring each parameter's role and axes from its path, shape, siblings and metadata."""
 
 import re
 from collections import defaultdict
@@ -11,21 +11,29 @@ from gsgd_optax.core import trees
 from gsgd_optax.core.trees import Path, Tree
 from gsgd_optax.matrix.param_role import ParamRole, Shape
 
-_VECTOR = re.compile(r"(.*_)?(bias|scale|gain|gamma|beta|offset)(_.*)?")
+_VECTOR = re.compile(r"(.*_)?(bias|scale|gain|gamma|beta|offset)(_.*)?|a_log")
 _NORM = re.compile(r".*norm(_?\d+)?|ln(_?\w)?")
-_POSITION = re.compile(r"wpe|pos(itions?|itional)?(_.*|emb.*)?")
+_POSITION = re.compile(r"wpe|pos(itions?|itional)?(_.*|emb.*)?|relative_attention_bias")
 _EMBEDDING = re.compile(rf".*embed.*|(.*_)?emb|wte|cls|.*_token|{_POSITION.pattern}")
 _HEAD = re.compile(r"(.*_)?head|unembed.*|logits(_dense)?|classifier|readout")
 _OUTPUT_FIRST = re.compile(r"(.*_)?weight(_.*)?")
 _ATTENTION_INPUT = re.compile(r"query|key|value|w?[qkv](_?proj)?")
 _FUSED_ATTENTION_INPUT = re.compile(r"query_key_value|w?qkv(_?proj)?")
+_CONCATENATED_QKV = re.compile(r"(to_|w)?qkv(_?proj)?|c_attn|in_proj_weight")
 _ATTENTION_OUTPUT = re.compile(r"out(put)?|w?o|o(ut)?_?proj")
+_DEPTHWISE = re.compile(r".*depthwise.*|(.*_)?dw(_?conv.*|_.*)?")
+# These two search a whole path. A `layers` that an index follows is a list, not a stack.
+_EXPERTS = re.compile(r"expert|moe")
+_STACK = re.compile(r"scan|vmap|stack|ensemble|(layers|blocks)(?![/_]?\d)")
+_LAYER_AXIS = re.compile(r"layers?|blocks")
+_WIDTH_AXIS = re.compile(r"embed(ding)?(_.*)?|d_model")
 
 
 class _Leaf(NamedTuple):
     path: Path  # In lower case, and split at the dots and slashes of PyTorch's and Haiku's keys.
     shape: Shape
     owner_type: str  # The lower-case class name of the node that holds it.
+    axis_names: tuple[str, ...]  # From Flax's or Penzai's metadata, and empty where it has none.
 
     @property
     def name(self) -> str:
@@ -46,28 +54,50 @@ def get_trained_shape(leaf: Any) -> Shape:
 
 def infer_leaf_roles(params: Tree) -> list[ParamRole]:
     """The role of each leaf of `params`, in order."""
-    leaves, owner_types = [], _get_owner_types(jax.tree.structure(params), "")
-    for (keys, x), owner_type in zip(jax.tree.leaves_with_path(params), owner_types, strict=True):
-        path = tuple(re.findall(r"[^./~]+", "/".join(trees.get_path(keys)).lower()))
-        leaves.append(_Leaf(path, get_trained_shape(x), owner_type))
+    leaves = _read_leaves(params)
     shapes = {leaf.path: leaf.shape for leaf in leaves}
     vectors = {leaf for leaf in leaves if _is_vector_by_name(leaf, shapes)}
     stack_axes, roles = _find_stack_axes(leaves, vectors), []
+    is_flax = any(leaf.name == "kernel" for leaf in leaves)
     for leaf in leaves:
         modules = (leaf.path[:depth] for depth in range(len(leaf.path)))
         stack_axis = next((stack_axes[module] for module in modules if module in stack_axes), None)
-        axes = [axis for axis in range(len(leaf.shape)) if axis != stack_axis]
+        names = leaf.axis_names
+        axes = [a for a, x in enumerate(names) if a != stack_axis and not _LAYER_AXIS.fullmatch(x)]
         if len(axes) < 2 or 0 in leaf.shape or leaf in vectors:
-            roles.append(ParamRole("vector"))
+            roles.append(ParamRole("vector", source="inferred"))
             continue
         bias_shape = shapes.get((*leaf.path[:-1], "bias"), ())
-        kind, *axis_lists = _infer_layer(
-            leaf._replace(shape=tuple(leaf.shape[axis] for axis in axes)),
-            tuple(length for axis, length in enumerate(bias_shape) if axis != stack_axis),
+        bias_shape = tuple(length for axis, length in enumerate(bias_shape) if axis != stack_axis)
+        layer = leaf._replace(
+            shape=tuple(leaf.shape[a] for a in axes), axis_names=tuple(names[a] for a in axes)
         )
-        roles.append(ParamRole(kind, *(tuple(axes[axis] for axis in x) for x in axis_lists)))
+        is_output_first = _is_output_first(layer, bias_shape, shapes, is_flax)
+        kind, *axis_lists = _infer_layer(layer, bias_shape, is_output_first)
+        fan_in, fan_out = (tuple(axes[axis] for axis in x) for x in axis_lists)
+        roles.append(_split_qkv(leaf, ParamRole(kind, fan_in, fan_out, source="inferred")))
     _mark_untied_head(leaves, roles)
-    return [replace(role, source="inferred") for role in roles]
+    return roles
+
+
+def _read_leaves(params: Tree) -> list[_Leaf]:
+    def is_box(node: Any) -> bool:
+        return any(hasattr(type(node), x) for x in ("unbox", "from_metadata", "unfreeze_as_copy"))
+
+    boxes = [x for x in jax.tree.leaves(params, is_leaf=is_box) for _ in jax.tree.leaves(x)]
+    leaves, owner_types = [], _get_owner_types(jax.tree.structure(params), "")
+    entries = zip(jax.tree.leaves_with_path(params), owner_types, boxes, strict=True)
+    for (keys, x), owner_type, box in entries:
+        path, names = "/".join(trees.get_path(keys)), getattr(box, "names", None)  # Linen's.
+        if owner_type == "namedarray" and hasattr(box, "label"):  # Penzai's.
+            path, names = str(box.label), getattr(box.value, "named_axes", None)
+        elif hasattr(type(box), "from_metadata"):  # NNX's.
+            names = box.get_metadata("out_sharding", None)
+        shape = get_trained_shape(x)
+        is_named = isinstance(names, tuple | dict) and len(names) == len(shape)
+        names = tuple(map(str, names or ())) if is_named else ("",) * len(shape)
+        leaves.append(_Leaf(tuple(re.findall(r"[^./~]+", path.lower())), shape, owner_type, names))
+    return leaves
 
 
 def _get_owner_types(structure: Any, owner_type: str) -> list[str]:
@@ -78,11 +108,10 @@ def _get_owner_types(structure: Any, owner_type: str) -> list[str]:
 
 
 def _is_vector_by_name(leaf: _Leaf, shapes: dict[Path, Shape]) -> bool:
-    is_haiku_bias = leaf.name == "b" and len(shapes.get((*leaf.path[:-1], "w"), ())) > len(
-        leaf.shape
-    )
+    weight_shape = shapes.get((*leaf.path[:-1], "w" + leaf.name[1:]), ())
+    is_bias = leaf.name.startswith("b") and len(weight_shape) > len(leaf.shape)  # b1 beside w1.
     is_in_norm = leaf.name != "kernel" and any(map(_NORM.fullmatch, (leaf.module, leaf.owner_type)))
-    return is_haiku_bias or is_in_norm or bool(_VECTOR.fullmatch(leaf.name))
+    return is_bias or is_in_norm or bool(_VECTOR.fullmatch(leaf.name))
 
 
 def _find_stack_axes(leaves: list[_Leaf], vectors: set[_Leaf]) -> dict[Path, int]:
@@ -97,7 +126,10 @@ def _find_stack_axes(leaves: list[_Leaf], vectors: set[_Leaf]) -> dict[Path, int
             modules[leaf.path[:depth]].append(leaf)
     stack_axes = {}
     for path, members in modules.items():
-        stacked_vectors = [leaf for leaf in members if leaf in vectors and len(leaf.shape) == 2]
+        # An Equinox convolution's bias has the shape (channels, 1).
+        stacked_vectors = [
+            x for x in members if len(x.shape) == 2 and x.shape[1] > 1 and x in vectors
+        ]
         has_stacked_matrix = any(leaf not in vectors and len(leaf.shape) > 2 for leaf in members)
         if stacked_vectors and has_stacked_matrix and all(len(x.shape) > 1 for x in members):
             candidates = (0, 1) if any(leaf.name != "bias" for leaf in stacked_vectors) else (0,)
@@ -107,16 +139,48 @@ def _find_stack_axes(leaves: list[_Leaf], vectors: set[_Leaf]) -> dict[Path, int
     return stack_axes
 
 
-def _infer_layer(leaf: _Leaf, bias_shape: Shape) -> tuple[str, range, range]:
+def _is_output_first(
+    leaf: _Leaf, bias_shape: Shape, shapes: dict[Path, Shape], is_flax: bool
+) -> bool:
+    """Whether fan-out comes before fan-in, as in Equinox and PyTorch."""
+    shape = leaf.shape
+    if (
+        len(shape) == 2
+        and leaf.name in ("weight", "kernel")
+        and bias_shape in (shape[:1], shape[1:])
+    ):
+        if shape[0] != shape[1]:
+            return bias_shape == shape[:1]
+        qkv = shapes.get((*leaf.path[:-2], "c_attn", "weight"), (0,))
+        if qkv[-1] == 3 * qkv[0] > 0:  # A square kernel has the layout of the fused one beside it.
+            return False
+    if leaf.module == "experts" and leaf.name.endswith("_proj") and not is_flax:
+        gate_up, down = (
+            shapes.get((*leaf.path[:-1], x), ()) for x in ("gate_up_proj", "down_proj")
+        )
+        return not (gate_up and down[1:] and gate_up[-1] == 2 * down[-2])
+    return bool(_OUTPUT_FIRST.fullmatch(leaf.name))
+
+
+def _infer_layer(leaf: _Leaf, bias_shape: Shape, is_output_first: bool) -> tuple[str, range, range]:
     """The kind, the fan-in axes and the fan-out axes of one layer's weight."""
-    ndim, kind = len(leaf.shape), "head" if leaf.matches_pattern(_HEAD) else "matrix"
+    shape, ndim = leaf.shape, len(leaf.shape)
+    is_head = leaf.matches_pattern(_HEAD) or leaf.axis_names[-1].startswith("vocab")
     is_layer = leaf.name == "kernel" or leaf.owner_type.startswith(("linear", "conv"))
     is_table = leaf.owner_type == "embedding" or leaf.matches_pattern(_EMBEDDING)
-    if kind == "matrix" and is_table and not is_layer:
+    is_shared_table = leaf.path[-2:] == ("shared", "weight") and not bias_shape
+    is_table = is_table or is_shared_table or leaf.axis_names[0].startswith("vocab")
+    if is_table and not is_head and not is_layer:
         return "embedding", range(ndim - 2, ndim - 1), range(ndim - 1, ndim)
-    is_transposed_kernel = ndim == 2 and leaf.shape[:1] == bias_shape != leaf.shape[1:]
-    if _OUTPUT_FIRST.fullmatch(leaf.name) or (leaf.name == "kernel" and is_transposed_kernel):
-        output_axis = 0 if "conv" in leaf.owner_type + leaf.module or ndim > 3 else ndim - 2
+    channel_count, input_count = shape[:2] if is_output_first else shape[:-3:-1]
+    # A first layer on one input channel has the shape of a depthwise kernel, but is narrower.
+    if ndim > 2 and input_count == 1 and (channel_count >= 128 or leaf.matches_pattern(_DEPTHWISE)):
+        return "vector", range(0), range(0)
+    kind = "head" if is_head else "matrix"
+    if is_output_first:
+        is_stack = leaf.owner_type == "linear" or _EXPERTS.search("/".join(leaf.path))
+        is_conv = "conv" in leaf.owner_type + leaf.module or (ndim > 3 and not is_stack)
+        output_axis = 0 if is_conv else ndim - 2
         return kind, range(output_axis + 1, ndim), range(output_axis, output_axis + 1)
     first_input_axis, first_output_axis = _split_axes(leaf, bias_shape)
     return kind, range(first_input_axis, first_output_axis), range(first_output_axis, ndim)
@@ -127,6 +191,11 @@ def _split_axes(leaf: _Leaf, bias_shape: Shape) -> tuple[int, int]:
     shape, ndim = leaf.shape, len(leaf.shape)
     if ndim == 2:
         return 0, 1
+    is_width_axis = [bool(_WIDTH_AXIS.fullmatch(name)) for name in leaf.axis_names]
+    if (is_width_axis[0] or is_width_axis[-1]) and not leaf.axis_names[0].startswith("exp"):
+        return 0, (1 if is_width_axis[0] else ndim - 1)
+    if bias_shape == (*shape[:-2], shape[-1]):  # Each matrix of a stack has its own bias.
+        return ndim - 2, ndim - 1
     if leaf.name == "kernel" and len(bias_shape) < ndim and shape[-len(bias_shape) :] == bias_shape:
         return 0, ndim - len(bias_shape)
     if leaf.matches_pattern(_FUSED_ATTENTION_INPUT) and shape[0] >= shape[1]:
@@ -138,8 +207,32 @@ def _split_axes(leaf: _Leaf, bias_shape: Shape) -> tuple[int, int]:
         is_attention or shape[-3] * shape[-2] == shape[-1]
     ):
         return ndim - 3, ndim - 1
-    is_conv = "conv" in leaf.module + leaf.name or (ndim > 3 and shape[0] == shape[1])
-    return (0 if is_conv else ndim - 2), ndim - 1
+    return (0 if _is_convolution(leaf) else ndim - 2), ndim - 1
+
+
+def _is_convolution(leaf: _Leaf) -> bool:
+    """Whether the axes before the last two are a window, and not a stack of matrices."""
+    window, path = leaf.shape[:-2], "/".join(leaf.path)
+    if "conv" in leaf.module + leaf.name or _EXPERTS.search(path):
+        return "conv" in leaf.module + leaf.name
+    is_odd = all(length % 2 and length <= 11 for length in window)
+    if window[1:2] == window[:1]:
+        return is_odd or leaf.name in ("kernel", "w")
+    return leaf.name == "kernel" and (is_odd or leaf.module.isdigit()) and not _STACK.search(path)
+
+
+def _split_qkv(leaf: _Leaf, role: ParamRole) -> ParamRole:
+    """Split a fused QKV kernel, whose queries are as wide as its input, into its three parts."""
+    if role.kind != "matrix" or not leaf.matches_pattern(_CONCATENATED_QKV):
+        return role
+    axis, (_, fan_in, fan_out) = role.fan_out_axes[0], role.get_matrix_shape(leaf.shape)
+    length = leaf.shape[axis]
+    query_size, remainder = divmod(length * fan_in, fan_out)
+    key_size = (length - query_size) // 2
+    sizes = (1, 1, 1) if length == 3 else (query_size, key_size, key_size)
+    is_grouped = key_size > 0 and not remainder and query_size % key_size == 0
+    is_valid = sum(sizes) == length and (length == 3 or is_grouped)
+    return replace(role, split_axis=axis, split_sizes=sizes) if is_valid else role
 
 
 def _mark_untied_head(leaves: list[_Leaf], roles: list[ParamRole]) -> None:

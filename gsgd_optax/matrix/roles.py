@@ -1,5 +1,8 @@
 """The roles of a tree of parameters: the inferred ones, with the user's overrides."""
 
+import functools
+import sys
+from collections.abc import Callable
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -11,7 +14,7 @@ from gsgd_optax.core.trees import Path, Tree
 from gsgd_optax.matrix.param_role import KINDS, ParamRole, Shape
 from gsgd_optax.matrix.role_inference import get_trained_shape, infer_leaf_roles
 
-__all__ = ["ParamRole", "infer_roles"]
+__all__ = ["ParamRole", "infer_roles", "split_model"]
 
 
 def infer_roles(params: Tree, roles: Any = None) -> Tree:
@@ -40,6 +43,15 @@ def infer_roles(params: Tree, roles: Any = None) -> Tree:
     is_tied = all(role.kind != "head" for role in leaf_roles)
     leaf_roles = [replace(x, is_tied=is_tied) if x.is_tied is None else x for x in leaf_roles]
     return jax.tree.unflatten(jax.tree.structure(params), leaf_roles)
+
+
+def split_model(model: Any) -> tuple[Tree, Tree, Callable[[Tree, Tree], Any]]:
+    """The params, the other state, and a function that merges them. Only an NNX model has both."""
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is None or not isinstance(model, nnx.Module):
+        return model, None, lambda params, _: params
+    graph, params, other_state = nnx.split(model, nnx.Param, ...)
+    return params, other_state, functools.partial(nnx.merge, graph)
 
 
 def _has_hidden_leaves(params: Tree) -> bool:

@@ -1,6 +1,7 @@
 """The roles and axes of real Flax and Equinox layers."""
 
 import collections
+import dataclasses
 
 import equinox as eqx
 import jax
@@ -10,6 +11,7 @@ from flax import linen as nn
 from flax import nnx
 
 import gsgd_optax as gx
+from gsgd_optax.matrix.roles import infer_roles
 
 
 @pytest.fixture
@@ -18,7 +20,8 @@ def describe(capsys):
         """path -> "role fan-in fan-out batch", for the leaves that are not vectors."""
         gx.describe_params(params, roles)
         lines = capsys.readouterr().out.splitlines()[1:]
-        rows = {line.split()[0]: " ".join(line.split(")")[1].split()) for line in lines}
+        lines = [line.replace("(tied)", "") for line in lines]
+        rows = {line.split()[0]: " ".join(line.split(")")[1].split()[:-1]) for line in lines}
         return {path: row for path, row in rows.items() if row != "vector"}
 
     return get_table
@@ -52,6 +55,10 @@ class Transformer(nn.Module):
             )
         x = block(self.use_bias, name="block")(embed(tokens), None)[0]
         return embed.attend(x) if self.is_tied else nn.Dense(50)(x)
+
+
+def make_abstract(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
 def init_linen(model, x):
@@ -123,6 +130,7 @@ def test_equinox_layers(describe):
                 jax.random.split(key, 4)
             ),
             "f": eqx.nn.Linear(8, 30, key=key),
+            "g": eqx.nn.Conv1d(5, 7, 3, key=key),
         }
 
     assert describe(eqx.filter_eval_shape(make_model, jax.random.key(0))) == {
@@ -131,6 +139,7 @@ def test_equinox_layers(describe):
         "c/weight": "matrix 12 7 1",
         "e/weight": "matrix 8 9 4",
         "f/weight": "head 8 30 1",
+        "g/weight": "matrix 15 7 1",
     }
 
 
@@ -151,6 +160,14 @@ def test_overrides_by_tree_and_by_path(describe):
     [
         ({"c": "conv"}, "roles at c must be one of .* got 'conv'"),
         ({"c": gx.ParamRole("matrix", (0,), (2,))}, r"distinct axes of \(5, 6\)"),
+        (
+            {"c": gx.ParamRole("matrix", (0,), (1,), 1, (2, 3))},
+            "split_sizes that sum to its length",
+        ),
+        ({"c": gx.ParamRole("matrix", (0,), (1,), 1, (7, -1))}, "positive integer split_sizes"),
+        ({"c": gx.ParamRole("matrix", (0,), (1,), None, (3, 3))}, "must have a split_axis"),
+        ({"a": gx.ParamRole("matrix", (1,), (2,), 0, (1, 1))}, "among the fan-in and fan-out"),
+        ({"c": gx.ParamRole("head", is_tied=True)}, "is_tied, which needs kind='embedding'"),
         ({"c": "head", "typo": "head"}, "roles names typo, which params lacks"),
     ],
 )
@@ -191,7 +208,7 @@ LAYOUTS = {
         "net/logits/w": ((9, 5), "head 9 5 1"),
     },
     "fused, stacked and transposed kernels": {
-        "qkv/kernel": ((64, 3, 4, 8), "matrix 64 96 1"),
+        "qkv/kernel": ((64, 3, 4, 8), "matrix 64 32 3"),
         "query_key_value/kernel": ((64, 4, 24), "matrix 64 96 1"),
         "kv_einsum/w": ((2, 4, 64, 8), "matrix 64 8 8"),
         "c_fc/kernel": ((32, 8), "matrix 8 32 1"),
@@ -199,6 +216,62 @@ LAYOUTS = {
         "cls_token": ((1, 1, 8), "embedding 1 8 1"),
         "lora/a": ((8, 2), "matrix 8 2 1"),
         "lora/b": ((2, 8), "matrix 2 8 1"),
+    },
+    "convolutions without a bias or a telling name": {
+        "layers/0/kernel": ((5, 4, 64), "matrix 20 64 1"),
+        "layers/1/kernel": ((7, 1, 4, 64), "matrix 28 64 1"),
+        "layers/2/kernel": ((4, 4, 64), "matrix 16 64 1"),
+        "stem/kernel": ((3, 4, 64), "matrix 12 64 1"),
+        "patches/kernel": ((8, 8, 3, 64), "matrix 192 64 1"),
+        "w1": ((3, 3, 16, 32), "matrix 144 32 1"),
+        "blocks/kernel": ((3, 4, 64), "matrix 4 64 3"),
+    },
+    "depthwise kernels, and a first layer on one channel": {
+        "mixer/kernel": ((4, 1, 256), None),
+        "conv1d.weight": ((256, 1, 4), None),
+        "dwconv/kernel": ((7, 7, 1, 32), None),
+        "Conv_0/kernel": ((3, 3, 1, 32), "matrix 9 32 1"),
+    },
+    "experts stacked by layer": {
+        "moe/kernel": ((8, 8, 16, 32), "matrix 16 32 64"),
+        "dense/kernel": ((8, 8, 16, 32), "matrix 16 32 64"),
+        "dense/bias": ((8, 8, 32), None),
+        "w_up": ((8, 8, 16, 32), "matrix 16 32 64"),
+        "experts/weight": ((3, 8, 32, 16), "matrix 16 32 24"),
+    },
+    "an expert's bias, and Mamba's decay rates": {
+        "w1": ((8, 16, 32), "matrix 16 32 8"),
+        "b1": ((8, 32), None),
+        "A_log": ((1536, 16), None),
+    },
+    "Qwen3-MoE, whose experts have the output first": {
+        "mlp.experts.gate_up_proj": ((128, 1536, 2048), "matrix 2048 1536 128"),
+        "mlp.experts.down_proj": ((128, 2048, 768), "matrix 768 2048 128"),
+    },
+    "experts with the same names and the input first": {
+        "mlp.experts.gate_up_proj": ((16, 2048, 1536), "matrix 2048 1536 16"),
+        "mlp.experts.down_proj": ((16, 768, 2048), "matrix 768 2048 16"),
+    },
+    "Flax experts with the same names": {
+        "router/kernel": ((64, 4), "matrix 64 4 1"),
+        "experts/down_proj": ((4, 96, 64), "matrix 96 64 4"),
+    },
+    "T5": {
+        "shared.weight": ((32128, 512), "embedding 32128 512 1"),
+        "attention.relative_attention_bias.weight": ((32, 8), "embedding 32 8 1"),
+        "trunk.shared.weight": ((64, 16), "matrix 16 64 1"),
+        "trunk.shared.bias": ((64,), None),
+    },
+    "GPT-2, whose weights have the input first": {
+        "mlp.c_fc.weight": ((768, 3072), "matrix 768 3072 1"),
+        "mlp.c_fc.bias": ((3072,), None),
+        "attn.c_attn.weight": ((768, 2304), "matrix 768 768 3"),
+        "attn.c_attn.bias": ((2304,), None),
+    },
+    "grouped queries in one kernel": {
+        "qkv/kernel": ((64, 96), "matrix 64 64+16+16 1"),
+        "qkv_proj/kernel": ((64, 12, 8), "matrix 64 64+16+16 1"),
+        "wqkv": ((64, 100), "matrix 64 100 1"),
     },
     "more positions than tokens": {
         "Embed_0/embedding": ((13, 8), "embedding 13 8 1"),
@@ -216,7 +289,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_layouts_of_other_libraries(name, describe):
-    params = {path: jnp.zeros(shape) for path, (shape, _) in LAYOUTS[name].items()}
+    params = {path: make_abstract(*shape) for path, (shape, _) in LAYOUTS[name].items()}
     assert describe(params) == {path: row for path, (_, row) in LAYOUTS[name].items() if row}
 
 
@@ -232,3 +305,101 @@ def test_muon_accepts_an_equinox_model_and_a_subtree_without_gradients():
     updates, _ = jax.jit(optimizer.update)(grads, optimizer.init(params), params)
     assert not updates.layers[0].weight.any()
     assert 0.6 < jnp.linalg.norm(updates.layers[1].weight, 2) < 1.25
+
+
+@pytest.mark.parametrize(("qkv_shape", "fan_in_axis"), [((8, 24), 0), ((24, 8), 1)])
+def test_a_square_weight_has_the_layout_of_its_fused_sibling(qkv_shape, fan_in_axis):
+    shapes = {"c_attn.weight": qkv_shape, "c_proj.weight": (8, 8), "c_proj.bias": (8,)}
+    roles = infer_roles({path: make_abstract(*shape) for path, shape in shapes.items()})
+    assert roles["c_proj.weight"].fan_in_axes == (fan_in_axis,)
+
+
+NAMED_AXES = {
+    "a": ({"vocab": 50, "embed": 16}, "embedding 50 16 1"),
+    "b": ({"embed": 16, "layers": 3, "heads": 2, "kv": 4}, "matrix 16 8 3"),
+    "c": ({"heads": 2, "kv": 4, "embed": 16}, "matrix 8 16 1"),
+    "d": ({"layers": 3, "embed": 16}, None),
+    "e": ({"embed": 16, "vocab": 51}, "head 16 51 1"),
+    "f": ({"experts": 4, "mlp": 32, "embed": 16}, "matrix 32 16 4"),
+    "g": ({"embed": 16, "experts": 4}, "matrix 16 4 1"),
+}
+
+
+@pytest.mark.parametrize(
+    "make_box",
+    [nn.Partitioned, lambda x, names: nnx.Param(x, out_sharding=names, eager_sharding=False)],
+    ids=["linen", "nnx"],
+)
+def test_logical_axis_names(make_box, describe):
+    params = {
+        path: make_box(jnp.zeros(tuple(axes.values())), tuple(axes))
+        for path, (axes, _) in NAMED_AXES.items()
+    }
+    assert describe(params) == {path: row for path, (_, row) in NAMED_AXES.items() if row}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class NamedArray:
+    """The fields of Penzai's class of this name, which is not a test dependency."""
+
+    data_array: jax.Array
+    named_axes: dict = dataclasses.field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class ParameterValue:
+    """The fields of Penzai's class of this name."""
+
+    value: NamedArray
+    label: str = dataclasses.field(metadata={"static": True})
+
+    def unfreeze_as_copy(self):
+        return dataclasses.replace(self)
+
+
+def test_penzai_labels_and_axis_names(describe):
+    heads = {"head_groups": 2, "query_heads": 3, "projection": 32}
+    weights = {
+        "embedder.embeddings": {"vocabulary": 100, "embedding": 64},
+        "block_0/attention/query.weights": {"embedding": 64, **heads},
+        "block_0/attention/output.weights": {**heads, "embedding": 64},
+        "blocks/pre_ffw_norm/scale.weights": {"blocks": 4, "embedding": 64},
+        "lm_head.weights": {"embedding": 64, "vocabulary": 100},
+    }
+    params = [
+        ParameterValue(NamedArray(make_abstract(*axes.values()), axes), label)
+        for label, axes in weights.items()
+    ]
+    assert describe(params) == {
+        "0/value/data_array": "embedding 100 64 1",
+        "1/value/data_array": "matrix 64 192 1",
+        "2/value/data_array": "matrix 192 64 1",
+        "4/value/data_array": "head 64 100 1",
+    }
+
+
+@pytest.mark.parametrize(
+    ("roles", "is_tied"),
+    [
+        ({"x": "embedding"}, True),
+        ({"x": gx.ParamRole("embedding", (0,), (1,))}, True),
+        ({"x": "embedding", "y": "head"}, False),
+        ({"x": gx.ParamRole("embedding", is_tied=False)}, False),
+        ({"x": gx.ParamRole("embedding", is_tied=True), "y": "head"}, True),
+    ],
+)
+def test_an_embedding_is_tied_without_a_head_unless_its_role_states_otherwise(roles, is_tied):
+    result = infer_roles({"x": make_abstract(9, 4), "y": make_abstract(4, 5)}, roles)
+    assert (result["x"].is_tied, result["y"].is_tied) == (is_tied, False)
+
+
+def test_a_split_override_gets_non_negative_axes_and_is_hashable():
+    role = infer_roles(make_abstract(4, 6), gx.ParamRole("matrix", [-2], [-1], -1, [4, 2]))
+    assert {role} == {gx.ParamRole("matrix", (0,), (1,), 1, (4, 2), source="traced")}
+    assert role.get_part_shapes((4, 6)) == [(4, 4), (4, 2)]
+
+
+def test_a_kind_as_override_removes_an_inferred_split(describe):
+    assert describe({"qkv": make_abstract(8, 24)}, "matrix") == {"qkv": "matrix 8 24 1"}
