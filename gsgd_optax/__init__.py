@@ -3,6 +3,7 @@
 from gsgd_optax import extend, momentum, plot, policies, problems, pytorch
 from gsgd_optax.matrix.describe import describe_params
 from gsgd_optax.matrix.roles import ParamRole
+from gsgd_optax.matrix.tracing import trace_roles
 from gsgd_optax.precision.master_weights import MasterWeightsState, master_weights
 from gsgd_optax.precision.storage import unpack
 from gsgd_optax.presets.adam import (
@@ -159,6 +160,7 @@ __all__ = [
     "soap",
     "sum_second_moment",
     "sweep",
+    "trace_roles",
     "triple_momentum",
     "trust_ratio",
     "unpack",
