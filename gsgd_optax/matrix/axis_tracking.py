@@ -49,7 +49,7 @@ def reshape_layout(layout: Layout, shape: Shape) -> Layout | None:
         factors: list[Factor] = []
         while pending and (length > 1 or (not factors and pending[-1].size == 1)):
             factor = pending.pop()
-            if factor.size > length and factor.size % length == 0:
+            if factor.size > length > 0 and factor.size % length == 0:
                 pending.append(Factor(factor.leaf_axis, factor.size // length, factor.span and 0))
                 factor = factor._replace(size=length)
             if length % factor.size:

@@ -45,9 +45,9 @@ def find_split(
     for _, start, stop, part in parts:
         length = (stop - start) // inner_size
         span = outer.span * length // outer.size
-        factors = [outer._replace(size=length, span=span), *inner]
-        has_axis = len(part.shape) == len(layout)  # An `unstack` removes it.
-        part_layout = layout[:axis] + [factors] * has_axis + layout[axis + 1 :]
+        part_layout = map_layout(part.producers[0], value, layout, part.shape) or []
+        if len(part_layout) == len(layout):  # An `unstack` removes the axis.
+            part_layout[axis] = [outer._replace(size=length, span=span), *inner]
         sizes += find_split(part, part_layout, products).get(outer.leaf_axis, [span])
     return {outer.leaf_axis: sizes}
 

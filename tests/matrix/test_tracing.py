@@ -12,7 +12,17 @@ from jax.ad_checkpoint import checkpoint_name
 
 import gsgd_optax as gx
 from gsgd_optax.core import trees
-from tests.matrix.zoo import DENSE, HEAD, OUTPUT_FIRST, STACKED, TABLE, VECTOR, ZOO, make_matrix
+from tests.matrix.zoo import (
+    DENSE,
+    HEAD,
+    OUTPUT_FIRST,
+    STACKED,
+    TABLE,
+    TIED_TABLE,
+    VECTOR,
+    ZOO,
+    make_matrix,
+)
 
 
 def make_abstract(*shape):
@@ -140,6 +150,13 @@ LAYERS = {
         (8, 12),
         DENSE,
     ),
+    "parts of one example": (
+        lambda x, w: combine_parts(
+            *jnp.split((y := x @ w)[3:, :8].reshape(8), 2), y[3:, 8:].reshape(4)
+        ),
+        (8, 12),
+        make_matrix([0], [1], 1, (4, 4, 4)),
+    ),
     "parts of the batch": (lambda x, w: combine_parts(*jnp.split(x @ w, 2)), (8, 12), DENSE),
     "rotated pairs": (
         lambda x, w: rotate_pairs(jnp.einsum("bd,dkp->bkp", x, w)),
@@ -255,6 +272,20 @@ def test_an_nnx_model_is_not_mutated():
     gx.trace_roles(lambda model, x: model(x).sum(), model, jnp.ones((2, 3)))
     assert not model.layers[1].mean[...].any()
     assert model.layers[2].rngs.count[...] == 0
+
+
+def test_a_variable_that_two_nnx_modules_share_is_tied():
+    rngs = nnx.Rngs(0)
+    model = nnx.Dict(input=nnx.Embed(9, 4, rngs=rngs), output=nnx.Embed(9, 4, rngs=rngs))
+    model.output.embedding = model.input.embedding
+    graph, state = nnx.split(model)
+
+    def loss(model):
+        return model.output.attend(model.input(jnp.arange(3))).sum()
+
+    assert jax.tree.leaves(gx.trace_roles(loss, model)) == [TIED_TABLE]
+    roles = gx.trace_roles(lambda state: loss(nnx.merge(graph, state)), state)
+    assert jax.tree.leaves(roles) == [TIED_TABLE]
 
 
 def test_describe_params_shows_the_source_of_each_role(capsys):
