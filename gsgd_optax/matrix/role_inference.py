@@ -23,7 +23,7 @@ _CONCATENATED_QKV = re.compile(r"(to_|w)?qkv(_?proj)?|c_attn|in_proj_weight")
 _ATTENTION_OUTPUT = re.compile(r"out(put)?|w?o|o(ut)?_?proj")
 _DEPTHWISE = re.compile(r".*depthwise.*|(.*_)?dw(_?conv.*|_.*)?")
 # These two search a whole path. A `layers` that an index follows is a list, not a stack.
-_EXPERTS = re.compile(r"expert|moe")
+_EXPERTS = re.compile(r"expert|moe[^/]*(/[^/]*)?$")
 _STACK = re.compile(r"scan|vmap|stack|ensemble|(layers|blocks)(?![/_]?\d)")
 _LAYER_AXIS = re.compile(r"layers?|blocks")
 _WIDTH_AXIS = re.compile(r"embed(ding)?(_.*)?|d_model")
@@ -172,9 +172,10 @@ def _infer_layer(leaf: _Leaf, bias_shape: Shape, is_output_first: bool) -> tuple
     is_table = is_table or is_shared_table or leaf.axis_names[0].startswith("vocab")
     if is_table and not is_head and not is_layer:
         return "embedding", range(ndim - 2, ndim - 1), range(ndim - 1, ndim)
-    channel_count, input_count = shape[:2] if is_output_first else shape[:-3:-1]
-    # A first layer on one input channel has the shape of a depthwise kernel, but is narrower.
-    if ndim > 2 and input_count == 1 and (channel_count >= 128 or leaf.matches_pattern(_DEPTHWISE)):
+    channel_count, input_count, *window = shape if is_output_first else shape[::-1]
+    # A first layer on one channel has fewer outputs, and a one-head key kernel a longer first axis.
+    has_depthwise_shape = channel_count >= 128 and max(window, default=0) < 32
+    if window and input_count == 1 and (has_depthwise_shape or leaf.matches_pattern(_DEPTHWISE)):
         return "vector", range(0), range(0)
     kind = "head" if is_head else "matrix"
     if is_output_first:

@@ -222,15 +222,16 @@ LAYOUTS = {
         "layers/1/kernel": ((7, 1, 4, 64), "matrix 28 64 1"),
         "layers/2/kernel": ((4, 4, 64), "matrix 16 64 1"),
         "stem/kernel": ((3, 4, 64), "matrix 12 64 1"),
-        "patches/kernel": ((8, 8, 3, 64), "matrix 192 64 1"),
+        "moe_net/patches/kernel": ((8, 8, 3, 64), "matrix 192 64 1"),
         "w1": ((3, 3, 16, 32), "matrix 144 32 1"),
         "blocks/kernel": ((3, 4, 64), "matrix 4 64 3"),
     },
-    "depthwise kernels, and a first layer on one channel": {
+    "depthwise kernels, and matrices with an axis of length 1": {
         "mixer/kernel": ((4, 1, 256), None),
         "conv1d.weight": ((256, 1, 4), None),
         "dwconv/kernel": ((7, 7, 1, 32), None),
         "Conv_0/kernel": ((3, 3, 1, 32), "matrix 9 32 1"),
+        "key/kernel": ((2048, 1, 256), "matrix 2048 256 1"),
     },
     "experts stacked by layer": {
         "moe/kernel": ((8, 8, 16, 32), "matrix 16 32 64"),
