@@ -19,6 +19,7 @@ SECTIONS = {
     "matrix_cost": "matrix_cost",
     "cpu_meshes": "matrix_cost",
     "large_meshes": "matrix_cost",
+    "roles": "roles",
     "traffic": "traffic",
     "gpu": "gpu",
     "interfaces": "interfaces",

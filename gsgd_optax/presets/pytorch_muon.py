@@ -81,7 +81,7 @@ def muon(
             eps=eps,
             dtype=ns_dtype,
             kinds=kinds,
-            roles=roles,
+            roles="matrix" if roles is None else roles,  # PyTorch splits no fused kernel.
         ),
         make_decay_stage(weight_decay, None),
         lr_schedule(lr),

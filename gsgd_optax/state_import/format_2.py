@@ -24,13 +24,20 @@ def convert_format_2(source: SourceNode, target: Any) -> SourceNode:
         for kind in (EigenbasisState, MatrixState, InitialRmsState)
     )
 
+    have_roles_changed = False
+
     def convert_node(node: SourceNode) -> SourceNode:
+        nonlocal have_roles_changed
         if "steps_to_refresh" in node.fields and (basis := next(eigenbases, None)):
-            return _convert_eigenbasis(node, basis) if _is_unstacked(node) else node
+            if not _is_unstacked(node):
+                return node
+            found = _find_bases(node["bases"], basis)
+            have_roles_changed = found is None
+            return restack_eigenbasis(node, basis, lambda _, member: (found or {}).get(member))
         if node.has_only_fields("row_nu") and (rows := next(row_moments, None)):
             return _convert_row_moments(node, rows)
         if np.ndim(node["initial_rms"].array) == 2 and (rms := next(rms_states, None)):
-            return _convert_initial_rms(node, rms)
+            return read_source(rms) if have_roles_changed else _convert_initial_rms(node, rms)
         return node
 
     return source.map_nodes(convert_node)
@@ -45,56 +52,41 @@ def convert_basis(u: Any, sketch: Any, p: Any = None) -> dict[str, Any]:
 
 
 def _is_unstacked(values: SourceNode) -> bool:
-    """Without its empty `layout`, today's state still shows by its stacks or its bases' fields."""
-    names = {key for node in values.iterate_nodes() for key in node.children}
-    return (
-        "layout" not in values.children
-        and not names & {"stacks", "covariance"}
-        and not any(
-            {"w", "v", "sketch"} <= node.fields.keys() for node in values["bases"].iterate_nodes()
-        )
+    """A restore may drop today's `layout`, which has no array. The other fields differ too."""
+    has_new_bases = any(
+        {"w", "covariance"} & x.fields.keys() for x in values["bases"].iterate_nodes()
     )
+    has_stacks = any(x.has_only_fields("stacks", "leaves") for x in values.iterate_nodes())
+    return not ("layout" in values.children or has_new_bases or has_stacks)
 
 
-def _convert_eigenbasis(values: SourceNode, target: EigenbasisState) -> SourceNode:
-    """Format 2 stacked the leaves of one matrix shape in their order, and did not record them."""
-    plans, groups = decode_plans(target.layout), defaultdict(list)
-    members = ((member, plan) for plan in plans for member in plan.members)
+def _find_bases(bases: SourceNode, target: EigenbasisState) -> dict[Member, Any] | None:
+    """Each member's bases, or None if they were stacked under other roles.
+
+    Format 2 stacked the leaves of one matrix shape in their order, and did not record them.
+    """
+    plans, groups, found = decode_plans(target.layout), defaultdict(list), {}
+    members = [(m, x) for i, x in enumerate(plans) if any(target.bases[i]) for m in x.members]
     for member, plan in sorted(members, key=lambda pair: pair[0][:2]):
         groups[plan.fan_in, plan.fan_out, plan.dtype].append((member, math.prod(plan.batch_shape)))
-    stacks = [values["bases"][key] for key in sorted(values["bases"].fields, key=int)]
-    found: dict[Member, dict[Path, Any]] = {}
+    stacks = (bases[key] for key in sorted(bases.fields, key=int))
     for (fan_in, fan_out, _), group in groups.items():
         sizes = {"fan_in": fan_in, "fan_out": fan_out}
-        while group and _has_bases(target, plans, group[0][0]):  # A long group had several stacks.
-            stack = stacks.pop(0) if stacks else SourceNode(())
+        while group:  # A long group had several stacks.
             arrays = {
                 (side, name): x
-                for side, basis in stack.fields.items()
+                for side, basis in next(stacks, SourceNode(())).fields.items()
                 for name, x in convert_basis(**basis.to_dicts()).items()
             }
             stops = [0, *itertools.accumulate(count for _, count in group)]
             count = len(next(iter(arrays.values()), ()))
             if count not in stops[1:] or any(
-                x.shape[1] != sizes[side] for (side, _), x in arrays.items()
+                x.shape[1] != sizes[key[0]] for key, x in arrays.items()
             ):
-                return _rebuild_bases(values, target)
+                return None
             for start, stop in itertools.pairwise(stops[: stops.index(count) + 1]):
                 found[group.pop(0)[0]] = {path: x[start:stop] for path, x in arrays.items()}
-    if stacks:
-        return _rebuild_bases(values, target)
-    return restack_eigenbasis(values, target, lambda _, member: found.get(member))
-
-
-def _has_bases(target: EigenbasisState, plans: tuple[StackPlan, ...], member: Member) -> bool:
-    return any(
-        member in plan.members and any(pair) for plan, pair in zip(plans, target.bases, strict=True)
-    )
-
-
-def _rebuild_bases(values: SourceNode, target: EigenbasisState) -> SourceNode:
-    """The roles have changed, so no basis can be traced to its leaf."""
-    return restack_eigenbasis(values, target, lambda *_: None)
+    return None if next(stacks, None) else found
 
 
 def _convert_row_moments(values: SourceNode, target: MatrixState) -> SourceNode:

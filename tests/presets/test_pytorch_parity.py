@@ -135,11 +135,11 @@ def test_muon_follows_torch_to_bfloat16_rounding(options, torch):
         for g in grads:
             weight.grad = torch.tensor(g)
             baseline.step()
-        params = {"weight": start, "kernel": start.T}
-        grads = {"weight": grads, "kernel": grads.mT}
+        params = {"weight": start, "kernel": start.T, "qkv.weight": start}
+        grads = {"weight": grads, "kernel": grads.mT, "qkv.weight": grads}
         actual = apply_gradients(gx.pytorch.muon(0.05, **options), params, grads)[0]
         expected = weight.detach().numpy()
-        for x in actual["weight"], actual["kernel"].T:
+        for x in actual["weight"], actual["kernel"].T, actual["qkv.weight"]:
             assert np.linalg.norm(x - expected) < 0.015 * np.linalg.norm(expected - start)
 
 

@@ -61,15 +61,3 @@ def test_run_continues(name):
     assert (
         runs.compute_relative_error(actual, ENTRIES[name]["continued_params"], params) < tolerance
     )
-
-
-def test_under_other_roles_the_moments_carry_over_and_the_bases_restart():
-    roles = {"third": gx.ParamRole("matrix", (0,), (1,))}
-    _, _, state = import_case("auto-float32-None", gx.auto(100, roles=roles))
-    stored = ENTRIES["auto-float32-None"]["state"]["stages"]
-    assert gx.diagnostics(state)["step"] == cases.STORED_STEP_COUNT
-    chex.assert_trees_all_equal(optax.tree.get(state, "mu"), stored["0"]["mu"])
-    nu = stored["1"]["inner_state"]["0"]["nu"]
-    expected = [nu["second"]["kernel"], nu["third"]["weight"]]
-    np.testing.assert_array_equal(optax.tree.get(state, "nu").stacks[2], expected)
-    assert not optax.tree.get(state, "bases")[2].fan_in.w.any()

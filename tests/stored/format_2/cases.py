@@ -148,3 +148,15 @@ def run_stream_fit(steps, **options):
         model_state={"seen": 0},
         **options,
     )
+
+
+# Leaves whose inferred roles are no longer those of 0.2.0, beside one whose role still is.
+CHANGED_ROLE_SHAPES = {
+    "shared.weight": (40, 4),  # A matrix, and now an embedding.
+    "c_attn.weight": (4, 12),  # Its fan-in was 12, and it is now three matrices of fan-in 4.
+    "c_attn.bias": (12,),
+    "A_log": (6, 4),  # A matrix, and now a vector.
+    "dense.kernel": (36, 4),
+}
+CHANGED_ROLE_CASES = [(name, "float32", None) for name in ("muon", "soap", "auto", "normuon")]
+CHANGED_ROLE_CASES += [(name, "float32", "int8") for name in ("muon", "auto")]
