@@ -3,6 +3,7 @@
 The sections that compile for an H100 need the setup that `benchmarks/traffic.py` describes.
 """
 
+import functools
 import gc
 import math
 import statistics
@@ -11,7 +12,7 @@ import time
 import jax
 import numpy as np
 import optax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import gsgd_optax as gx
 from benchmarks import runners, traffic
@@ -84,6 +85,20 @@ def shard_as_in_megatron(shapes, devices, mesh_shape):
     return jax.tree.map_with_path(shard_leaf, shapes, is_leaf=runners.is_shape)
 
 
+def get_abstract_state(optimizer, params):
+    """The state with its shardings, which abstract devices report only for explicit axes."""
+
+    def move_to_mesh(tree, mesh):
+        specs = jax.tree.map(lambda x: x.sharding.spec if x.sharding else PartitionSpec(), tree)
+        return traffic.set_shardings(
+            tree, jax.tree.map(functools.partial(NamedSharding, mesh), specs)
+        )
+
+    mesh = jax.tree.leaves(params)[0].sharding.mesh
+    explicit = mesh.abstract_mesh.update(axis_types=(AxisType.Explicit,) * len(mesh.shape))
+    return move_to_mesh(jax.eval_shape(optimizer.init, move_to_mesh(params, explicit)), mesh)
+
+
 def describe_sharded_step(optimizer, params, options=None):
     """Bytes received, temporary bytes and bytes of state, for each weight that a device owns."""
 
@@ -91,9 +106,14 @@ def describe_sharded_step(optimizer, params, options=None):
         leaves = jax.tree.leaves(tree)
         return sum(math.prod(x.sharding.shard_shape(x.shape)) * get_weight(x) for x in leaves)
 
-    shardings = jax.jit(optimizer.init).lower(params).compile(options).output_shardings
-    state = traffic.set_shardings(jax.eval_shape(optimizer.init, params), shardings)
-    compiled = runners.jit_step(optimizer).lower(params, state, params).compile(options)
+    state = get_abstract_state(optimizer, params)
+    shardings = jax.tree.map(lambda x: x.sharding, (params, state))
+    step = jax.jit(
+        functools.partial(runners.apply_step, optimizer),
+        donate_argnums=(0, 1),
+        out_shardings=shardings,
+    )
+    compiled = step.lower(params, state, params).compile(options)
     byte_counts = (
         estimate_cost(compiled.as_text(), REFRESH_SHARE).received_byte_count,
         compiled.memory_analysis().temp_size_in_bytes,

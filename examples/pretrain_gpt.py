@@ -1,13 +1,14 @@
 """Pretrain a byte-level GPT with `auto`: a Grain stream, sharded bfloat16 weights and checkpoints.
 
     python examples/pretrain_gpt.py --text corpus.txt --checkpoint-directory runs/gpt
-    python examples/pretrain_gpt.py --quick
+    python examples/pretrain_gpt.py --quick --mesh 2 2
 
 Run the same command again to resume. Without `--text` it trains on Python's standard library.
 """
 
 import argparse
 import functools
+import math
 import sysconfig
 import tempfile
 from collections.abc import Callable, Sequence
@@ -37,24 +38,27 @@ QUICK = Config(width=64, layer_count=1, sequence_length=32, batch_size=16, step_
 VOCABULARY_SIZE = 256
 HEAD_SIZE = 32
 DTYPE = jnp.bfloat16
-# Every matrix is sharded over its first axis, and the optimizer's state follows the weights.
-SHARDED_INIT = nnx.with_partitioning(nnx.initializers.normal(0.02), ("data", None))
+# Every matrix is sharded over both mesh axes, and the optimizer's state follows the weights.
+COLUMN_PARALLEL, ROW_PARALLEL = ("data", "model"), ("model", "data")
 
 
-def make_linear(fan_in: int, fan_out: int, rngs: nnx.Rngs) -> nnx.Linear:
-    return nnx.Linear(
-        fan_in, fan_out, use_bias=False, kernel_init=SHARDED_INIT, param_dtype=DTYPE, rngs=rngs
-    )
+def make_initializer(spec: tuple[str, str]) -> Callable:
+    return nnx.with_partitioning(nnx.initializers.normal(0.02), spec)
+
+
+def make_linear(fan_in: int, fan_out: int, spec: tuple[str, str], rngs: nnx.Rngs) -> nnx.Linear:
+    options = {"kernel_init": make_initializer(spec), "param_dtype": DTYPE, "rngs": rngs}
+    return nnx.Linear(fan_in, fan_out, use_bias=False, **options)
 
 
 class TransformerLayer(nnx.Module):
     def __init__(self, width: int, rngs: nnx.Rngs) -> None:
         self.attention_norm = nnx.RMSNorm(width, param_dtype=DTYPE, rngs=rngs)
-        self.qkv = make_linear(width, 3 * width, rngs)
-        self.projection = make_linear(width, width, rngs)
+        self.qkv = make_linear(width, 3 * width, COLUMN_PARALLEL, rngs)
+        self.projection = make_linear(width, width, ROW_PARALLEL, rngs)
         self.mlp_norm = nnx.RMSNorm(width, param_dtype=DTYPE, rngs=rngs)
-        self.up = make_linear(width, 4 * width, rngs)
-        self.down = make_linear(4 * width, width, rngs)
+        self.up = make_linear(width, 4 * width, COLUMN_PARALLEL, rngs)
+        self.down = make_linear(4 * width, width, ROW_PARALLEL, rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         heads = self.qkv(self.attention_norm(x)).reshape(*x.shape[:2], -1, HEAD_SIZE)
@@ -65,14 +69,15 @@ class TransformerLayer(nnx.Module):
 
 class GPT(nnx.Module):
     def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
-        options = {"embedding_init": SHARDED_INIT, "param_dtype": DTYPE, "rngs": rngs}
+        initializer = make_initializer(ROW_PARALLEL)
+        options = {"embedding_init": initializer, "param_dtype": DTYPE, "rngs": rngs}
         self.tokens = nnx.Embed(VOCABULARY_SIZE, config.width, **options)
         self.positions = nnx.Embed(config.sequence_length, config.width, **options)
         self.layers = nnx.Sequential(
             *(TransformerLayer(config.width, rngs) for _ in range(config.layer_count))
         )
         self.norm = nnx.RMSNorm(config.width, param_dtype=DTYPE, rngs=rngs)
-        self.lm_head = make_linear(config.width, VOCABULARY_SIZE, rngs)
+        self.lm_head = make_linear(config.width, VOCABULARY_SIZE, COLUMN_PARALLEL, rngs)
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         x = self.tokens(tokens) + self.positions(jnp.arange(tokens.shape[1]))
@@ -138,18 +143,20 @@ def train_with_restart(train: Callable[..., gx.FitResult], stop_step: int) -> gx
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--quick", action="store_true", help="a small model on two CPU devices")
+    parser.add_argument("--quick", action="store_true", help="a small model on CPU devices")
+    parser.add_argument("--mesh", type=int, nargs=2, metavar=("DATA", "MODEL"), help="axis sizes")
     parser.add_argument("--text", type=Path, nargs="+", help="the files to train on")
     parser.add_argument("--checkpoint-directory", default="runs/gpt", help="unused with --quick")
     arguments = parser.parse_args()
     config = QUICK if arguments.quick else FULL
     if arguments.quick:
         jax.config.update("jax_platforms", "cpu")
-        jax.config.update("jax_num_cpu_devices", 2)
+        jax.config.update("jax_num_cpu_devices", math.prod(arguments.mesh or [1]))
     paths = arguments.text or sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     sequences = load_sequences(paths, config.sequence_length + 1)
 
-    mesh = jax.make_mesh((jax.device_count(),), ("data",), (jax.sharding.AxisType.Auto,))
+    mesh_shape = arguments.mesh or (jax.device_count(), 1)
+    mesh = jax.make_mesh(mesh_shape, ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)
     with jax.set_mesh(mesh):
         model = nnx.jit(lambda: GPT(config, nnx.Rngs(0)))()
     train = functools.partial(train_model, model, mesh, config, sequences)
@@ -165,7 +172,7 @@ def main() -> None:
     assert held_out_loss < 0.9 * entropy
     kernel = result.params.lm_head.kernel[...]
     assert kernel.dtype == DTYPE
-    assert kernel.addressable_data(0).size == kernel.size // jax.device_count()
+    assert kernel.addressable_data(0).size == kernel.size // mesh.size
 
 
 if __name__ == "__main__":

@@ -30,13 +30,7 @@ from gsgd_optax.core.validation import (
     is_zero,
 )
 from gsgd_optax.matrix.stack_layout import StackLayout
-from gsgd_optax.matrix.stage import (
-    MatrixStage,
-    check_layout,
-    get_layout,
-    make_matrix_stage,
-    partition_automatically,
-)
+from gsgd_optax.matrix.stage import MatrixStage, make_layout_stage, make_matrix_stage
 from gsgd_optax.precision.master_weights import master_weights
 from gsgd_optax.precision.storage import check_state_dtype, is_compact, unpack
 
@@ -58,21 +52,19 @@ __all__ = [
     "check_count",
     "check_decay",
     "check_fraction",
-    "check_layout",
     "check_nonnegative",
     "check_positive",
     "check_state_dtype",
     "evaluate_schedule",
-    "get_layout",
     "injectable",
     "is_compact",
     "is_zero",
+    "make_layout_stage",
     "make_matrix_stage",
     "make_preset",
     "make_stage",
     "make_stateless_stage",
     "master_weights",
-    "partition_automatically",
     "require_whole_arrays",
     "sharding",
     "tree_math",

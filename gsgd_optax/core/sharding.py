@@ -52,10 +52,17 @@ def match_sharding(new: Any, old: Any) -> Any:
     if sharding.mesh.explicit_axes:
         new = jax.sharding.reshard(new, sharding)
     if sharding.mesh.auto_axes:
-        # Nothing is taken from `old` but its sharding. JAX's shard_alike would tie together all
-        # arrays of one shape, as its lowering is cached with the group's id.
-        new = jnp.where(False, old.astype(new.dtype), _barrier.bind(new, direction="BACKWARD"))
+        new = _share_sharding(_barrier.bind(new, direction="BACKWARD"), old)
     return new
+
+
+def _share_sharding(x: jax.Array, template: jax.Array) -> jax.Array:
+    """`x`, from a select that ties it to `template` until XLA has partitioned both.
+
+    JAX's shard_alike would tie together all arrays of one shape, as its lowering is cached with the
+    group's id. The barrier keeps the partitioner from folding the select before it propagates.
+    """
+    return jnp.where(_barrier.bind(False, direction="NONE"), template.astype(x.dtype), x)
 
 
 def fix_sharding(x: jax.Array) -> jax.Array:
@@ -67,8 +74,7 @@ def copy_sharding(x: jax.Array, template: jax.Array) -> jax.Array:
     """`match_sharding` on automatic axes, where neither array may take the other's sharding."""
     if jax.typeof(template).sharding.mesh.size <= 1 or _is_concrete(x):
         return match_sharding(x, template)
-    isolated = _barrier.bind(x, direction="NONE")
-    return fix_sharding(jnp.where(False, fix_sharding(template).astype(x.dtype), isolated))
+    return fix_sharding(_share_sharding(_barrier.bind(x, direction="NONE"), fix_sharding(template)))
 
 
 def get_mesh(tree: Tree) -> Any:

@@ -18,6 +18,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from gsgd_optax.core import sharding, trees
 from gsgd_optax.core.trees import Tree
+from gsgd_optax.matrix.products import call_rounded
 from gsgd_optax.matrix.stack_plan import StackPlan
 
 _ANY = PartitionSpec.UNCONSTRAINED
@@ -38,16 +39,32 @@ class MeshLayout(NamedTuple):
     def constrain(self, x: jax.Array, *spec: Any) -> jax.Array:
         return jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, PartitionSpec(*spec)))
 
-    def get_spec(self, shape: tuple[int, ...], is_stored: bool = False) -> PartitionSpec:
-        """The spec of a stack, or of its state. A stored array must divide evenly."""
-        count_axes, side_axes = self.count_axes, self.side_axes
-        if is_stored and shape[0] % self.count_devices(count_axes):
-            count_axes, side_axes = (), side_axes + count_axes
-        side = max(range(1, len(shape)), key=shape.__getitem__, default=0)
-        while is_stored and side and shape[side] % self.count_devices(side_axes):
-            side_axes = side_axes[:-1]
-        sides = (side_axes if axis == side else None for axis in range(1, len(shape)))
-        return PartitionSpec(count_axes, *sides)
+    def get_spec(self, shape: tuple[int, ...], moved_count: int | None = None) -> PartitionSpec:
+        """The spec of a stack, or of its state, once that many `count_axes` split its first axis.
+
+        Each other mesh axis splits the longest side that it divides.
+        """
+        moved = self.count_axes[:moved_count]
+        sides: dict[int, list[Any]] = {axis: [] for axis in range(1, len(shape))}
+        for name in self.side_axes + self.count_axes[::-1]:
+            for axis in sorted(sides, key=lambda axis: -shape[axis]):
+                if (
+                    name not in moved
+                    and shape[axis] % self.count_devices([*sides[axis], name]) == 0
+                ):
+                    sides[axis].append(name)
+                    break
+        return PartitionSpec(moved, *map(tuple, sides.values()))
+
+    def constrain_stack(self, x: jax.Array) -> jax.Array:
+        return sharding.fix_sharding(self.constrain(x, *self.get_spec(x.shape)))
+
+    def get_padded_count(self, count: int) -> int:
+        """Only equal shares move without being replicated, or can be stored."""
+        return count + -count % self.count_devices(self.count_axes)
+
+    def get_stored_spec(self, shape: tuple[int, ...]) -> PartitionSpec:
+        return self.get_spec(shape, None if self.get_padded_count(shape[0]) == shape[0] else 0)
 
 
 def choose_layout(plan: StackPlan, weight: jax.Array) -> MeshLayout | None:
@@ -76,20 +93,30 @@ def choose_layout(plan: StackPlan, weight: jax.Array) -> MeshLayout | None:
 
 
 def _resize_stack(x: jax.Array, count: int) -> jax.Array:
-    """Add zero matrices, or drop them. Only equal shares move without being replicated."""
-    return x[:count] if count <= len(x) else jnp.pad(x, [(0, count - len(x)), (0, 0), (0, 0)])
+    """Drop the last matrices, or add ones of zeros."""
+    padding = [(0, count - len(x))] + [(0, 0)] * (x.ndim - 1)
+    return x[:count] if count <= len(x) else jnp.pad(x, padding)
 
 
-def constrain_stacks(plan: StackPlan, tree: Tree) -> Tree:
-    """Keep stacks, or their state, where the devices work on them, wherever they are stored."""
+def move_state(plan: StackPlan, state: Tree, *, is_loading: bool) -> Tree:
+    """Move a stack's state from where it is stored to where its matrices are, or back.
 
-    def constrain_array(x: jax.Array) -> jax.Array:
-        layout = choose_layout(plan, x) if isinstance(x, jax.core.Tracer) and x.ndim else None
+    The two differ only if the devices cannot have equal shares of the matrices.
+    """
+
+    def move_array(x: jax.Array) -> jax.Array:
+        layout = choose_layout(plan, x) if isinstance(x, jax.core.Tracer) else None
         if layout is None:
             return x
-        return sharding.fix_sharding(layout.constrain(x, *layout.get_spec(x.shape)))
+        count, padded_count = len(x), layout.get_padded_count(len(x))
+        steps = [None] if count == padded_count else range(len(layout.count_axes) + 1)
+        specs = [layout.get_spec(x.shape, step) for step in steps][:: 1 if is_loading else -1]
+        x = _resize_stack(layout.constrain(x, *specs[0]), padded_count)
+        for spec in specs:
+            x = layout.constrain(x, *spec)
+        return sharding.fix_sharding(layout.constrain(_resize_stack(x, count), *specs[-1]))
 
-    return jax.tree.map(constrain_array, tree)
+    return jax.tree.map(move_array, state)
 
 
 def _iterate_moves(layout: MeshLayout, parts: Sequence[jax.Array]) -> Iterator[jax.Array]:
@@ -102,27 +129,15 @@ def _iterate_moves(layout: MeshLayout, parts: Sequence[jax.Array]) -> Iterator[j
     x = layout.constrain(sharding.fix_sharding(x), *batch_spec, _ANY, _ANY)
     yield x
     x = x.reshape(-1, *x.shape[-2:])
-    x = _resize_stack(x, len(x) + -len(x) % layout.count_devices(layout.count_axes))
+    x = _resize_stack(x, layout.get_padded_count(len(x)))
     for length in range(len(layout.batch_axes) + 1, len(layout.count_axes) + 1):
         x = layout.constrain(sharding.fix_sharding(x), layout.count_axes[:length], _ANY, _ANY)
         yield x
-    yield layout.constrain(sharding.fix_sharding(x), *layout.get_spec(x.shape))
+    yield layout.constrain_stack(sharding.fix_sharding(x))
 
 
 def _get_parts(plan: StackPlan, leaves: Sequence[jax.Array]) -> list[jax.Array]:
     return [m.to_matrices(m.select_part(x)) for m, x in zip(plan.members, leaves, strict=True)]
-
-
-def _move_in_dtype(move: Callable[[Tree], Tree], tree: Tree, dtype: Any) -> Tree:
-    """`move(tree)`, which an accelerator stores and sends in `dtype`."""
-    if dtype is None:
-        return move(tree)
-
-    def move_rounded(tree: Tree) -> Tree:
-        moved = jax.lax.optimization_barrier(move(jax.tree.map(lambda x: x.astype(dtype), tree)))
-        return jax.tree.map(lambda x: x.astype("float32"), moved)
-
-    return jax.lax.platform_dependent(tree, cpu=move, default=move_rounded)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2), inline=True)
@@ -132,11 +147,14 @@ def stack_leaves(plan: StackPlan, leaves: Sequence[jax.Array], dtype: Any = None
 
     def move(parts: Sequence[jax.Array]) -> jax.Array:
         if layout is None:
-            return jax.lax.concatenate(parts, len(plan.batch_shape)).reshape(plan.shape)
-        *_, padded = _iterate_moves(layout, parts)
-        return constrain_stacks(plan, _resize_stack(padded, plan.shape[0]))
+            x = jax.lax.concatenate(parts, len(plan.batch_shape)).reshape(plan.shape)
+        else:
+            *_, padded = _iterate_moves(layout, parts)
+            x = layout.constrain_stack(_resize_stack(padded, plan.shape[0]))
+        # XLA would otherwise read the wider leaves again for each use of a rounded stack.
+        return jax.lax.optimization_barrier(x) if x.dtype.itemsize < 4 else x
 
-    return _move_in_dtype(move, _get_parts(plan, leaves), dtype)
+    return call_rounded(move, dtype, _get_parts(plan, leaves))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3), inline=True)
@@ -154,7 +172,7 @@ def unstack_parts(
             x = sharding.copy_sharding(x, template)
         return x
 
-    stack = _move_in_dtype(move, constrain_stacks(plan, stack), dtype) if layout else stack
+    stack = call_rounded(move, dtype, layout.constrain_stack(stack)) if layout else stack
     stack = stack.reshape(*plan.batch_shape, member_count, *plan.shape[1:])
     # XLA would compile each constant index into a kernel of its own, at 25 ms for each leaf.
     indices = jax.lax.optimization_barrier(list(map(np.uint32, range(member_count))))
@@ -172,7 +190,14 @@ def init_stack_state(
 
     def compute_state(weights: Sequence[jax.Array]) -> Tree:
         with sharding.use_auto_axes(weights):
-            return init(stack_leaves(plan, trees.cast_to_context_mesh(weights)))
+            state = init(stack_leaves(plan, trees.cast_to_context_mesh(weights)))
+        shapes = [jnp.shape(x) for x in jax.tree.leaves(state)]
+        if any(shape[:1] != plan.shape[:1] for shape in shapes):
+            raise ValueError(
+                f"init must return arrays with the first axis of its stack {plan.shape}, got "
+                f"{shapes}: give each matrix its own entry."
+            )
+        return state
 
     if layout is None:
         return compute_state(weights)
@@ -181,7 +206,7 @@ def init_stack_state(
     is_sharded = any(any(x.spec) for x in shardings) or (is_traced and mesh.auto_axes)
 
     def shard_array(x: jax.Array) -> jax.Array:
-        spec = layout.get_spec(x.shape, is_stored=True) if is_sharded else PartitionSpec()
+        spec = layout.get_stored_spec(x.shape) if is_sharded else PartitionSpec()
         entries = [(entry,) if isinstance(entry, str) else entry or () for entry in spec]
         with jax.sharding.use_abstract_mesh(mesh):
             for axes, apply_spec in (

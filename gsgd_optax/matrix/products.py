@@ -1,9 +1,11 @@
 """Products of stacks of matrices, at a stated precision."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 
 def multiply(
@@ -13,14 +15,22 @@ def multiply(
 
     With `dtype`, an accelerator rounds the operands and the result to it.
     """
-    if dtype is None:
+
+    def multiply_operands(a: jax.Array, b: jax.Array) -> jax.Array:
         return jnp.matmul(a, b, precision=precision if a.dtype.itemsize > 2 else "default")
-    return jax.lax.platform_dependent(
-        a,
-        b,
-        cpu=lambda a, b: multiply(a, b, precision),
-        default=lambda a, b: multiply(a.astype(dtype), b.astype(dtype)).astype(a.dtype),
-    )
+
+    return call_rounded(multiply_operands, dtype, a, b)
+
+
+def call_rounded(function: Callable[..., Any], dtype: Any, *operands: Any) -> Any:
+    """`function(*operands)`. An accelerator passes float32 operands in `dtype`, if there is one."""
+    if dtype is None or any(x.dtype != jnp.float32 for x in jax.tree.leaves(operands)):
+        return function(*operands)
+
+    def call_in_dtype(*operands: Any) -> Any:
+        return optax.tree.cast(function(*optax.tree.cast(operands, dtype)), jnp.float32)
+
+    return jax.lax.platform_dependent(*operands, cpu=function, default=call_in_dtype)
 
 
 def adjoint(x: jax.Array) -> jax.Array:

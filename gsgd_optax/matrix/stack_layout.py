@@ -10,12 +10,8 @@ import jax.numpy as jnp
 
 from gsgd_optax.core import sharding, trees
 from gsgd_optax.core.trees import Tree
-from gsgd_optax.matrix.mesh_layout import (
-    constrain_stacks,
-    init_stack_state,
-    stack_leaves,
-    unstack_parts,
-)
+from gsgd_optax.core.update_context import UpdateContext
+from gsgd_optax.matrix.mesh_layout import init_stack_state, move_state, stack_leaves, unstack_parts
 from gsgd_optax.matrix.roles import infer_roles
 from gsgd_optax.matrix.stack_plan import StackPlan, encode_plans, plan_stacks
 
@@ -45,6 +41,12 @@ class StackLayout:
     plans: tuple[StackPlan, ...] | None = None
     dtype: Any = None
 
+    @staticmethod
+    def from_context(context: UpdateContext) -> "StackLayout":
+        """The layout of the terms of `context`: leaves, except for the stages in `eigenbasis`."""
+        weights = context.g if context.params is None else context.params
+        return context.layout or StackLayout(weights, context.skipped)
+
     def plan(self, kinds: Sequence[str], roles: Any = None, dtype: Any = None) -> "StackLayout":
         """The layout that stacks the roles `kinds`. `dtype` is as in `make_matrix_stage`."""
         plans = plan_stacks(self.weights, infer_roles(self.weights, roles), kinds)
@@ -59,10 +61,9 @@ class StackLayout:
         return dataclasses.replace(self, plans=(*(self.plans or ()), *kept), dtype=dtype)
 
     def get_dtype(self, index: int) -> Any:
-        """The dtype of a stack on an accelerator, or None for its own."""
+        """The dtype of a float32 stack on an accelerator, or None for its own."""
         plan = (self.plans or ())[index]
-        is_rounded = plan.dtype == "float32" and plan.fan_in * plan.fan_out >= MIN_ROUNDED_SIZE
-        return self.dtype if is_rounded else None
+        return self.dtype if plan.fan_in * plan.fan_out >= MIN_ROUNDED_SIZE else None
 
     def convert(self, term: Tree, source: "StackLayout") -> Tree:
         """`term` in this layout, from the layout `source`. Their common stacks do not move."""
@@ -124,23 +125,27 @@ class StackLayout:
         A matrix whose gradient was None keeps its state.
         """
         plan = (self.plans or ())[index]
-        old, flags = constrain_stacks(plan, state), plan.expand_flags(jax.tree.leaves(self.skipped))
+        old = move_state(plan, state, is_loading=True)
+        flags = plan.expand_flags(jax.tree.leaves(self.skipped))
         result, new = update(old)
         if flags is not False:
             new = jax.tree.map(
                 lambda x, y: jnp.where(flags.reshape(-1, *[1] * (x.ndim - 1)), y, x), new, old
             )
-        return result, constrain_stacks(plan, new)
+        return result, move_state(plan, new, is_loading=False)
 
-    def constrain_buffers(self, state: Tree) -> Tree:
-        """Keep the buffers of stages that run in this layout on the devices that work on them."""
+    def move_buffers(self, state: Tree, *, is_loading: bool) -> Tree:
+        """Move the buffers of the stages that run in this layout to their matrices, or back."""
 
-        def constrain_node(node: Any) -> Any:
+        def move_node(node: Any) -> Any:
             if not isinstance(node, StackedTree):
                 return node
-            return self.map_stacks(lambda i, x: constrain_stacks((self.plans or ())[i], x), node)
+            plans = self.plans or ()
+            return self.map_stacks(
+                lambda i, x: move_state(plans[i], x, is_loading=is_loading), node
+            )
 
-        return jax.tree.map(constrain_node, state, is_leaf=lambda x: isinstance(x, StackedTree))
+        return jax.tree.map(move_node, state, is_leaf=lambda x: isinstance(x, StackedTree))
 
     def encode(self) -> Any:
         """The field `layout`, which a state with stacks stores beside them."""

@@ -25,7 +25,7 @@ class MatrixStage(StackableStage):
 
 class MatrixState(NamedTuple):
     stacks: Any  # The stage's own state for each stack.
-    layout: Any
+    layout: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,53 +37,73 @@ class _StackedDirection(DeferredTerm):
 
     def resolve(self, context: UpdateContext) -> Tree:
         with sharding.use_auto_axes(context.g):
-            layout = dataclasses.replace(self.layout, plans=get_layout(context).plans)
+            layout = dataclasses.replace(self.layout, plans=StackLayout.from_context(context).plans)
             value = layout.convert(self.value, self.layout)
         return sharding.cast_to_mesh_of(value, context.g)
 
 
-def get_layout(context: UpdateContext) -> StackLayout:
-    """The layout of the terms of `context`: leaves, except among the stages inside `eigenbasis`.
+def make_layout_stage(
+    name: str,
+    update: Callable[..., UpdateContext],
+    state_spec: Any = None,
+    *,
+    kinds: Sequence[str],
+    roles: Any = None,
+    dtype: Any = None,
+) -> Transformation:
+    r"""Make a stage that handles all its stacks at once, as `eigenbasis` does.
+
+    It runs with every mesh axis automatic, so that XLA partitions its work on each stack.
+
+    Args:
+        name: The stage's name in error messages.
+        update: `update(context, layout, state) -> context`, with the `StackLayout` of `kinds`. It
+            may write $m$ or the direction.
+        state_spec: A NamedTuple of functions from that layout to each field. Its field `layout` is
+            filled here. With None, `state` is None.
+        kinds, roles, dtype: As in `make_matrix_stage`.
 
     Examples:
-        >>> def update(context):
-        ...     print(gx.extend.get_layout(context).plan(["matrix"]).plans[0].shape)
+        >>> def update(context, layout, state):
+        ...     print(layout.convert(context.g, layout.from_context(context)).stacks[0].shape)
         ...     return context
-        >>> _ = gx.extend.make_stateless_stage("show", update).update(jnp.ones((2, 3)), ())
-        (1, 2, 3)
+        >>> stage = gx.extend.make_layout_stage("show", update, kinds=["matrix"])
+        >>> _ = stage.update([jnp.ones((2, 3))] * 4, ())
+        (4, 2, 3)
     """
-    weights = context.g if context.params is None else context.params
-    return context.layout or StackLayout(weights, context.skipped)
+    if not set(kinds) <= set(KINDS):
+        raise ValueError(f"kinds must be a list of names from {KINDS}, got {kinds!r}")
 
+    def update_in_layout(context: UpdateContext, state: StateAccessor | None = None) -> Any:
+        layout = StackLayout.from_context(context).plan(kinds, roles, dtype)
+        if state is not None:
+            _check_layout(name, layout.encode(), state.values.layout)
+        return update(context, layout, state)
 
-def read_direction(context: UpdateContext, layout: StackLayout) -> tuple[Tree, StackLayout]:
-    """The direction with the stacks of `layout`, and then those that earlier stages left."""
-    direction = context.direction
-    if not isinstance(direction, _StackedDirection):
-        direction = _StackedDirection(context.get_direction(), get_layout(context))
-    layout = layout.merge(direction.layout)
-    return layout.convert(direction.value, direction.layout), layout
-
-
-def partition_automatically(name: str, stage: Transformation) -> Transformation:
-    """Run a stage with every mesh axis automatic, so that XLA partitions its work on a stack."""
+    if state_spec is None:
+        stage = make_stateless_stage(name, update_in_layout)
+    else:
+        spec = jax.tree.map(
+            lambda init: lambda weights: init(StackLayout(weights).plan(kinds, roles)),
+            state_spec._replace(layout=StackLayout.encode),
+        )
+        stage = make_stage(name, update_in_layout, spec)
     start_step = make_stateless_stage(name, lambda context: context)
 
-    def update(grads: Any, state: Any, params: Tree = None, **extra: Any) -> tuple[Any, Any]:
+    def update_on_auto_axes(grads: Any, state: Any, params: Tree = None, **extra: Any) -> Any:
         context = start_step.update(grads, (), params, **extra)[0]
         sharding.require_whole_arrays(name, context.g)
         terms = {term: getattr(context, term) for term in ("g", "params", "v", "w", "m")}
-        if not isinstance(context.direction, DeferredTerm):
-            terms["direction"] = context.direction
         with sharding.use_auto_axes(context.g):
-            cast_terms, cast_state = trees.cast_to_context_mesh((terms, state))
+            cast_terms = trees.cast_to_context_mesh(terms | {"direction": context.direction})
             cast_context = dataclasses.replace(context, **cast_terms)
-            output, new_state = stage.update(cast_context, cast_state, params, **extra)
+            output, new_state = stage.update(
+                cast_context, trees.cast_to_context_mesh(state), params, **extra
+            )
         terms["m"] = None if output.m is None else sharding.cast_to_mesh_of(output.m, context.g)
-        terms.pop("direction", None)
         return dataclasses.replace(output, **terms), sharding.cast_to_mesh_of(new_state, state)
 
-    return type(stage)(stage.init, update)
+    return Transformation(stage.init, update_on_auto_axes)
 
 
 def make_matrix_stage(
@@ -123,16 +143,16 @@ def make_matrix_stage(
         [[-0.6 -0.8]]
     """
     hyperparameters = hyperparameters or {}
-    for argument, values, allowed in (("inputs", inputs, _INPUTS), ("kinds", kinds, KINDS)):
-        if not set(values) <= set(allowed):
-            raise ValueError(f"{argument} must be a list of names from {allowed}, got {values!r}")
+    if not set(inputs) <= set(_INPUTS):
+        raise ValueError(f"inputs must be a list of names from {_INPUTS}, got {inputs!r}")
     if init is None and ("count" in inputs or any(map(callable, hyperparameters.values()))):
         raise ValueError(f"{name} needs the step count, which is state: pass init=lambda _: ().")
 
-    def update_stage(context: UpdateContext, state: StateAccessor | None = None) -> UpdateContext:
-        source = get_layout(context)
-        own = source.plan(kinds, roles, dtype)
-        direction, layout = read_direction(context, own)
+    def update_stage(context: UpdateContext, own: StackLayout, state: Any) -> UpdateContext:
+        source, old = own.from_context(context), context.direction
+        if not isinstance(old, _StackedDirection):
+            old = _StackedDirection(context.get_direction(), source)
+        layout = own.merge(old.layout)  # The stacks that earlier stages left stay as they are.
         scalars = {
             key: trees.cast_constant(x, context.g) if state is None else state.get_hyperparameter(x)
             for key, x in hyperparameters.items()
@@ -160,33 +180,18 @@ def make_matrix_stage(
             new_d, states[index] = own.update_state(index, call_update, states[index])
             return trees.cast(new_d, d.dtype)
 
-        if state is not None:
-            check_layout(name, own, state.values.layout)
-        direction = layout.map_stacks(update_stack, direction)
+        direction = layout.map_stacks(update_stack, layout.convert(old.value, old.layout))
         if state is not None and own.plans:
             state.set_value("stacks", tuple(states))
         return context.write_direction(_StackedDirection(direction, layout))
 
-    if init is None:
-        stage = make_stateless_stage(name, update_stage)
-    else:
-        spec = MatrixState(
-            lambda weights: _plan_init(weights, kinds, roles).init_states(init),
-            lambda weights: _plan_init(weights, kinds, roles).encode(),
-        )
-        stage = make_stage(name, update_stage, spec)
-    return partition_automatically(name, MatrixStage(*stage))
+    spec = init and MatrixState(lambda layout: layout.init_states(init))
+    options = {"kinds": kinds, "roles": roles, "dtype": dtype}
+    return MatrixStage(*make_layout_stage(name, update_stage, spec, **options))
 
 
-def _plan_init(weights: Tree, kinds: Sequence[str], roles: Any) -> StackLayout:
-    return StackLayout(weights).plan(kinds, roles)
-
-
-def check_layout(name: str, layout: StackLayout, stored: Any) -> None:
-    """Raise if the field `layout` of a state shows that it was made for other matrices."""
-    expected, found = (
-        set(x) if isinstance(x, Mapping) else set() for x in (layout.encode(), stored)
-    )
+def _check_layout(name: str, *fields: Any) -> None:
+    expected, found = (set(x) if isinstance(x, Mapping) else set() for x in fields)
     if expected != found:
         raise ValueError(
             f"The state of {name} was made for other params or roles, as at "

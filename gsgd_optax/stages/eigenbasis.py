@@ -20,13 +20,10 @@ from gsgd_optax.extend import (
     UpdateContext,
     check_count,
     check_decay,
-    check_layout,
-    get_layout,
-    make_stage,
-    partition_automatically,
+    make_layout_stage,
 )
 from gsgd_optax.matrix.basis import Basis, make_identity_basis
-from gsgd_optax.matrix.products import adjoint, multiply, scale_to_unit_max
+from gsgd_optax.matrix.products import adjoint, call_rounded, multiply, scale_to_unit_max
 from gsgd_optax.stages.squaring import clip_for_squaring
 
 _WARMUP_STEP_COUNT = 10
@@ -44,7 +41,7 @@ class EigenbasisState(NamedTuple):
     bases: Any  # A BasisPair for each stack.
     steps_to_refresh: Any
     inner_state: Any
-    layout: Any
+    layout: Any = None
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4), inline=True)
@@ -74,14 +71,18 @@ def _update_basis(
     def add_gradient(basis: Basis, g: jax.Array) -> Basis:
         return basis.add_gradient(adjoint(g) if side else g, decay, product)
 
-    def refresh(basis: Basis) -> Basis:
-        basis = basis if adds_every_gradient else add_gradient(basis, scale_to_unit_max(g)[0])
+    def refresh(basis: Basis, g: jax.Array) -> Basis:
+        if not adds_every_gradient:
+            basis = add_gradient(basis, scale_to_unit_max(g.astype(basis[0].dtype))[0])
         return basis.refresh(precision)
 
-    basis = jax.lax.cond(is_due, refresh, lambda same: same, basis)
-    return basis, add_gradient(
-        basis, clip_for_squaring(g, 2.0**-16)
-    ) if adds_every_gradient else basis
+    # A conditional stores its operands, so it takes the gradient as it was stacked.
+    current = call_rounded(
+        lambda g: jax.lax.cond(is_due, refresh, lambda x, _: x, basis, g), dtype, g
+    )
+    if not adds_every_gradient:
+        return current, current
+    return current, add_gradient(current, clip_for_squaring(g.astype(basis[0].dtype), 2.0**-16))
 
 
 def eigenbasis(
@@ -134,11 +135,6 @@ def eigenbasis(
     check_decay.constant(decay=decay)
     is_stacked = all(isinstance(stage, StackableStage) for stage in stages)
 
-    def plan_layouts(leaves: StackLayout) -> tuple[StackLayout, StackLayout]:
-        """That of the rotations, and that of `stages`."""
-        layout = leaves.plan(kinds, roles, dtype)
-        return layout, layout if is_stacked else leaves
-
     def init_bases(stack: jax.Array) -> BasisPair:
         count, fan_in, fan_out = stack.shape
         return BasisPair._make(
@@ -146,9 +142,11 @@ def eigenbasis(
             for n in (fan_in, fan_out * two_sided)
         )
 
-    def init_stages(weights: Tree) -> Any:
-        stacked = plan_layouts(StackLayout(weights))[1].stack_weights()
-        return tuple(x.init(weights if isinstance(x, MatrixStage) else stacked) for x in stages)
+    def init_stages(layout: StackLayout) -> Any:
+        stacked = layout.stack_weights() if is_stacked else layout.weights
+        return tuple(
+            x.init(layout.weights if isinstance(x, MatrixStage) else stacked) for x in stages
+        )
 
     def update_bases(layout: StackLayout, g: Tree, state: StateAccessor) -> list[BasisPair]:
         """Returns the bases for this step, and stores those for the next."""
@@ -156,10 +154,8 @@ def eigenbasis(
         interval = refresh_interval or jnp.clip(k // 10, _MIN_INTERVAL, _MAX_INTERVAL)
         interval = jnp.where(k < _WARMUP_STEP_COUNT, 1, interval)
         state.set_value("steps_to_refresh", jnp.where(countdown == 0, interval, countdown) - 1)
-        phases, gamma = (
-            itertools.cycle(range(refresh_interval or _MIN_INTERVAL)),
-            state.get_hyperparameter(decay),
-        )
+        phases = itertools.cycle(range(refresh_interval or _MIN_INTERVAL))
+        gamma = state.get_hyperparameter(decay)
 
         def update_pair(index: int, old: BasisPair) -> tuple[BasisPair, ...]:
             sides: list[Any] = [(None, None)] * 2
@@ -179,10 +175,9 @@ def eigenbasis(
         state.set_value("bases", tuple(stored for _, stored in results))
         return [current for current, _ in results]
 
-    def update(context: UpdateContext, state: StateAccessor) -> UpdateContext:
-        leaves, has_m = get_layout(context), "m" in context.writers
-        layout, inner_layout = plan_layouts(leaves)
-        check_layout("eigenbasis", layout, state.values.layout)
+    def update(context: UpdateContext, layout: StackLayout, state: StateAccessor) -> UpdateContext:
+        leaves, has_m = layout.from_context(context), "m" in context.writers
+        inner_layout = layout if is_stacked else leaves
         g = layout.convert(context.g, leaves)
         bases = update_bases(layout, g, state) if layout.plans else []
 
@@ -197,7 +192,7 @@ def eigenbasis(
         if has_m:
             m = rotate("rotate_in", layout.convert(context.m, leaves))
             rotated = rotated.write(m=inner_layout.convert(m, layout))
-        inner_state = inner_layout.constrain_buffers(state["inner_state"])
+        inner_state = inner_layout.move_buffers(state["inner_state"], is_loading=True)
         rotated, inner_state = optax.chain(*stages).update(
             rotated, inner_state, **context.extra_args
         )
@@ -207,15 +202,10 @@ def eigenbasis(
                 "eigenbasis runs only stages that write v, w, m or a direction: move heavy_ball, "
                 "weight decay, proximal and the closing stage after it."
             )
-        state.set_value("inner_state", inner_layout.constrain_buffers(inner_state))
+        state.set_value("inner_state", inner_layout.move_buffers(inner_state, is_loading=False))
         m = rotate("rotate_out", layout.convert(rotated.get_direction(), inner_layout))
         m = leaves.convert(m, layout)
         return context.replace(m=m) if has_m else context.write(m=m)
 
-    spec = EigenbasisState(
-        lambda weights: StackLayout(weights).plan(kinds, roles).init_states(init_bases),
-        lambda _: jnp.int32(0),
-        init_stages,
-        lambda weights: StackLayout(weights).plan(kinds, roles).encode(),
-    )
-    return partition_automatically("eigenbasis", make_stage("eigenbasis", update, spec))
+    spec = EigenbasisState(lambda x: x.init_states(init_bases), lambda _: jnp.int32(0), init_stages)
+    return make_layout_stage("eigenbasis", update, spec, kinds=kinds, roles=roles, dtype=dtype)

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from gsgd_optax.extend import (
     Scalar,
     ScalarOrSchedule,
+    StackLayout,
     Transformation,
     Tree,
     UpdateContext,
     check_count,
     check_decay,
     check_nonnegative,
-    get_layout,
     injectable,
     make_matrix_stage,
     tree_math,
@@ -103,7 +103,9 @@ def orthogonalize(
         return stage
 
     def update(grads: Any, state: Any, params: Tree = None, **extra: Any) -> tuple[Any, Any]:
-        weights = get_layout(grads).weights if isinstance(grads, UpdateContext) else grads
+        weights = (
+            StackLayout.from_context(grads).weights if isinstance(grads, UpdateContext) else grads
+        )
         chosen = make(skip_stack_on_cpu) if skip_on_cpu(weights) else stage
         return chosen.update(grads, state, params, **extra)
 

@@ -27,7 +27,7 @@ FindArrays = Callable[[StackPlan, Member], dict[Path, Any] | None]
 def restack_states(
     initial: Any, plans: tuple[StackPlan, ...], find_arrays: FindArrays
 ) -> SourceNode:
-    """A state for each stack. A member keeps its `initial` arrays unless it has ones that fit."""
+    """A state for each stack. A member keeps its `initial` arrays unless others fit it."""
     stacks = []
     for plan, state in zip(plans, initial if plans else (), strict=True):
         arrays = {path: np.array(x) for path, x in read_source(state).arrays.items()}

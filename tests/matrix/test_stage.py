@@ -136,6 +136,19 @@ def test_a_wrong_stage_raises(options, message):
         make_matrix_stage("wrong", lambda d, s: (d[0], s), **options).update(jnp.ones((2, 3)), ())
 
 
+def test_a_state_without_the_first_axis_of_its_stack_raises():
+    stage = make_matrix_stage("wrong", lambda d, s: (d, s), lambda w: w.sum())
+    with pytest.raises(ValueError, match=r"first axis of its stack \(1, 2, 3\), got \[\(\)\]"):
+        stage.init(jnp.ones((2, 3)))
+
+
+@pytest.mark.parametrize("optimizer", [gx.muon(0.1), gx.auto(10), gx.soap(0.1)])
+def test_gradients_may_be_wider_than_the_weights(optimizer, x64):
+    params = jnp.ones((256, 256), jnp.float32)
+    state = jax.eval_shape(optimizer.init, params)
+    assert jax.eval_shape(optimizer.update, params.astype(float), state, params)[1] == state
+
+
 @pytest.mark.parametrize("optimizer", [gx.muon(0.1), gx.auto(10)], ids=["muon", "auto"])
 def test_an_accelerator_stacks_large_matrices_in_bfloat16(optimizer):
     def has_narrow_stack(size, platform):

@@ -10,7 +10,6 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx, serialization
-from gsgd_optax.state_import.format_1.quasi_newton import convert_quasi_newton_state
 from jax.sharding import PartitionSpec as P
 from scipy.interpolate import CubicHermiteSpline
 
@@ -18,6 +17,7 @@ import gsgd_optax as gx
 from gsgd_optax.stages.quasi_newton import QuasiNewtonState
 from gsgd_optax.stages.quasi_newton.curvature import Secant, init_pairs
 from gsgd_optax.stages.quasi_newton.line_model import LineModel
+from gsgd_optax.state_import.format_1.quasi_newton import convert_quasi_newton_state
 from gsgd_optax.wrappers.state_tree import find_unique_state
 
 
