@@ -19,7 +19,7 @@ FLOPS = {"bf16": 750e12, "tf32": 350e12, "f32": 40e12}
 # A solver takes a time for each column, which it processes in sequence, and one for its operations.
 SOLVER_COLUMN_SECONDS = 2e-6
 SOLVER_FLOPS = {"geqrf": 0.28e12, "default": 5e12}
-UNKNOWN_TRIP_COUNT = 3  # The passes that orthonormalize a block: two, or more if it is singular.
+UNKNOWN_TRIP_COUNT = 2.3  # The mean passes that orthonormalize a block, measured on a small GPT.
 
 _INSTRUCTION = re.compile(r"\s*(?:ROOT )?(%\S+) = (.+?) ([a-z][a-z-]*)\(([^)]*)\)(.*)")
 _ARRAY_TYPE = re.compile(r"(pred|[a-z]+\d+)\[([\d,]*)\]")

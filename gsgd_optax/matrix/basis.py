@@ -1,11 +1,9 @@
 """Orthonormal bases Q that track the eigenvectors of C = avg(G Gᵀ), for a stack of matrices.
 
-A refresh is one step of power iteration, U ← QR(C U), on the tracked columns U of Q. `product` is
-`multiply` at the precision of the rotations.
+A refresh is one step of power iteration, U ← QR(C U), on the tracked columns U of Q.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,8 +11,6 @@ import jax.numpy as jnp
 
 from gsgd_optax.matrix import qr
 from gsgd_optax.matrix.products import adjoint, multiply, scale_to_unit_max
-
-Product = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 def _regularize_target(power: jax.Array, u: jax.Array) -> jax.Array:
@@ -26,14 +22,15 @@ class FullBasis(NamedTuple):
     u: jax.Array
     covariance: jax.Array
 
-    def rotate_in(self, x: jax.Array, product: Product) -> jax.Array:
-        return product(adjoint(self.u), x)
+    def rotate_in(self, x: jax.Array, precision: str) -> jax.Array:
+        return multiply(adjoint(self.u), x, precision)
 
-    def rotate_out(self, x: jax.Array, product: Product) -> jax.Array:
-        return product(self.u, x)
+    def rotate_out(self, x: jax.Array, precision: str) -> jax.Array:
+        return multiply(self.u, x, precision)
 
-    def add_gradient(self, g: jax.Array, decay: Any, product: Product) -> "FullBasis":
-        return self._replace(covariance=decay * self.covariance + product(g, adjoint(g)))
+    def add_gradient(self, g: jax.Array, decay: Any, precision: str) -> "FullBasis":
+        increment = multiply(g, adjoint(g), precision)
+        return self._replace(covariance=decay * self.covariance + increment)
 
     def refresh(self, precision: str) -> "FullBasis":
         target = _regularize_target(multiply(self.covariance, self.u, precision), self.u)
@@ -53,14 +50,14 @@ class LowRankBasis(NamedTuple):
         columns = jnp.eye(size, rank, dtype=self.w.dtype)[None]
         return columns - multiply(self.w, adjoint(self.v[:, :rank]))
 
-    def rotate_in(self, x: jax.Array, product: Product) -> jax.Array:
-        return x - product(self.v, product(adjoint(self.w), x))
+    def rotate_in(self, x: jax.Array, precision: str) -> jax.Array:
+        return x - multiply(self.v, multiply(adjoint(self.w), x, precision), precision)
 
-    def rotate_out(self, x: jax.Array, product: Product) -> jax.Array:
-        return x - product(self.w, product(adjoint(self.v), x))
+    def rotate_out(self, x: jax.Array, precision: str) -> jax.Array:
+        return x - multiply(self.w, multiply(adjoint(self.v), x, precision), precision)
 
-    def add_gradient(self, g: jax.Array, decay: Any, product: Product) -> "LowRankBasis":
-        increment = product(g, product(adjoint(g), self.get_u()))
+    def add_gradient(self, g: jax.Array, decay: Any, precision: str) -> "LowRankBasis":
+        increment = multiply(g, multiply(adjoint(g), self.get_u(), precision), precision)
         return self._replace(sketch=decay * self.sketch + increment)
 
     def refresh(self, precision: str) -> "LowRankBasis":

@@ -151,8 +151,7 @@ def stack_leaves(plan: StackPlan, leaves: Sequence[jax.Array], dtype: Any = None
         else:
             *_, padded = _iterate_moves(layout, parts)
             x = layout.constrain_stack(_resize_stack(padded, plan.shape[0]))
-        # XLA would otherwise read the wider leaves again for each use of a rounded stack.
-        return jax.lax.optimization_barrier(x) if x.dtype.itemsize < 4 else x
+        return x
 
     return call_rounded(move, dtype, _get_parts(plan, leaves))
 

@@ -8,18 +8,9 @@ import jax.numpy as jnp
 import optax
 
 
-def multiply(
-    a: jax.Array, b: jax.Array, precision: str = "highest", dtype: Any = None
-) -> jax.Array:
-    """a @ b. `precision` applies to float32 and wider; 16-bit operands multiply exactly anyway.
-
-    With `dtype`, an accelerator rounds the operands and the result to it.
-    """
-
-    def multiply_operands(a: jax.Array, b: jax.Array) -> jax.Array:
-        return jnp.matmul(a, b, precision=precision if a.dtype.itemsize > 2 else "default")
-
-    return call_rounded(multiply_operands, dtype, a, b)
+def multiply(a: jax.Array, b: jax.Array, precision: str = "highest") -> jax.Array:
+    """a @ b. `precision` applies to float32 and wider; 16-bit operands multiply exactly anyway."""
+    return jnp.matmul(a, b, precision=precision if a.dtype.itemsize > 2 else "default")
 
 
 def call_rounded(function: Callable[..., Any], dtype: Any, *operands: Any) -> Any:

@@ -23,7 +23,7 @@ from gsgd_optax.extend import (
     make_layout_stage,
 )
 from gsgd_optax.matrix.basis import Basis, make_identity_basis
-from gsgd_optax.matrix.products import adjoint, call_rounded, multiply, scale_to_unit_max
+from gsgd_optax.matrix.products import adjoint, call_rounded, scale_to_unit_max
 from gsgd_optax.stages.squaring import clip_for_squaring
 
 _WARMUP_STEP_COUNT = 10
@@ -46,12 +46,14 @@ class EigenbasisState(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4), inline=True)
 def _rotate(x: jax.Array, bases: BasisPair, method: str, precision: str, dtype: Any) -> jax.Array:
-    product = functools.partial(multiply, precision=precision, dtype=dtype)
-    if bases.fan_in is not None:
-        x = getattr(bases.fan_in, method)(x, product)
-    if bases.fan_out is not None:
-        x = adjoint(getattr(bases.fan_out, method)(adjoint(x), product))
-    return x
+    def rotate_sides(x: jax.Array, bases: BasisPair) -> jax.Array:
+        if bases.fan_in is not None:
+            x = getattr(bases.fan_in, method)(x, precision)
+        if bases.fan_out is not None:
+            x = adjoint(getattr(bases.fan_out, method)(adjoint(x), precision))
+        return x
+
+    return call_rounded(rotate_sides, dtype, x, bases)
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5, 6, 7), inline=True)
@@ -66,10 +68,9 @@ def _update_basis(
     dtype: Any,
 ) -> tuple[Basis, Basis]:
     """The basis for this step, and that for the next."""
-    product = functools.partial(multiply, precision=precision, dtype=dtype)
 
     def add_gradient(basis: Basis, g: jax.Array) -> Basis:
-        return basis.add_gradient(adjoint(g) if side else g, decay, product)
+        return basis.add_gradient(adjoint(g) if side else g, decay, precision)
 
     def refresh(basis: Basis, g: jax.Array) -> Basis:
         if not adds_every_gradient:

@@ -44,7 +44,7 @@ def restack_states(
 def restack_eigenbasis(
     values: SourceNode, target: EigenbasisState, find_bases: FindArrays
 ) -> SourceNode:
-    """The `values` of an `eigenbasis` whose buffers are weight-shaped, in the layout of `target`."""
+    """The `values` of an `eigenbasis` with weight-shaped buffers, in the layout of `target`."""
     plans = decode_plans(target.layout)
     fields = (
         x for stage in list_stages(target.inner_state) for x in stage.values._asdict().items()
