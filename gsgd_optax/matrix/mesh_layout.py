@@ -5,7 +5,6 @@ mesh axis at a time, which is one all-to-all wherever that axis was.
 """
 
 import functools
-import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +21,7 @@ from gsgd_optax.matrix.products import call_rounded
 from gsgd_optax.matrix.stack_plan import StackPlan
 
 _ANY = PartitionSpec.UNCONSTRAINED
+_TENSOR_AXIS_NAME = re.compile(r"tensor|model|tp|mp")
 _BATCH_AXIS_NAME = re.compile(r"experts?|ep|stages?|pipe(line)?|pp|layers?")
 
 
@@ -67,9 +67,9 @@ class MeshLayout(NamedTuple):
         return self.get_spec(shape, None if self.get_padded_count(shape[0]) == shape[0] else 0)
 
 
-def choose_layout(plan: StackPlan, weight: jax.Array) -> MeshLayout | None:
+def choose_layout(plan: StackPlan, arrays: Tree) -> MeshLayout | None:
     """The layout with the least work for the busiest device, or None on one device."""
-    mesh = sharding.make_axes_auto(sharding.get_mesh(weight))
+    mesh = sharding.make_axes_auto(sharding.get_mesh(arrays))
     # Minor axes first, since only the last of the axes that share a dimension can leave it.
     axes = [name for name in reversed(mesh.auto_axes) if mesh.shape[name] > 1]
     if not axes:
@@ -84,7 +84,9 @@ def choose_layout(plan: StackPlan, weight: jax.Array) -> MeshLayout | None:
         work = long_side / share_count + short_side * (1.5 if share_count == 1 else 3)
         return math.ceil(count / layout.count_devices(layout.count_axes)) * work
 
-    subsets = (x for n in range(len(axes), -1, -1) for x in itertools.combinations(axes, n))
+    # An axis can stay behind only if no later one shares its dimension, as with tensor parallelism.
+    orders = axes, [name for name in axes if not _TENSOR_AXIS_NAME.fullmatch(str(name))]
+    subsets = (tuple(order[:n]) for order in orders for n in range(len(order), -1, -1))
     layouts = (
         MeshLayout(mesh, batch_axes, batch_axes + x, tuple(name for name in axes if name not in x))
         for x in subsets
@@ -98,25 +100,29 @@ def _resize_stack(x: jax.Array, count: int) -> jax.Array:
     return x[:count] if count <= len(x) else jnp.pad(x, padding)
 
 
+def _move_array(layout: MeshLayout, plan: StackPlan, x: jax.Array, is_loading: bool) -> jax.Array:
+    count, padded_count = len(x), layout.get_padded_count(len(x))
+    steps = [None] if count == padded_count else range(len(layout.count_axes) + 1)
+    specs = [layout.get_spec(x.shape, step) for step in steps]
+    if x.shape != plan.shape and all(layout.get_spec(plan.shape)[1:]):
+        specs.append(PartitionSpec(layout.count_axes))  # No split fits both of a matrix's.
+    specs = specs if is_loading else specs[::-1]
+    x = _resize_stack(layout.constrain(x, *specs[0]), padded_count)
+    for spec in specs:
+        x = layout.constrain(x, *spec)
+    return sharding.fix_sharding(layout.constrain(_resize_stack(x, count), *specs[-1]))
+
+
 def move_state(plan: StackPlan, state: Tree, *, is_loading: bool) -> Tree:
     """Move a stack's state from where it is stored to where its matrices are, or back.
 
-    The two differ only if the devices cannot have equal shares of the matrices.
+    The two differ only if the matrices, or their long sides, do not divide among the devices.
     """
-
-    def move_array(x: jax.Array) -> jax.Array:
-        layout = choose_layout(plan, x) if isinstance(x, jax.core.Tracer) else None
-        if layout is None:
-            return x
-        count, padded_count = len(x), layout.get_padded_count(len(x))
-        steps = [None] if count == padded_count else range(len(layout.count_axes) + 1)
-        specs = [layout.get_spec(x.shape, step) for step in steps][:: 1 if is_loading else -1]
-        x = _resize_stack(layout.constrain(x, *specs[0]), padded_count)
-        for spec in specs:
-            x = layout.constrain(x, *spec)
-        return sharding.fix_sharding(layout.constrain(_resize_stack(x, count), *specs[-1]))
-
-    return jax.tree.map(move_array, state)
+    leaves = jax.tree.leaves(state)
+    layout = choose_layout(plan, state)
+    if layout is None or not isinstance(leaves[0], jax.core.Tracer):
+        return state
+    return jax.tree.map(lambda x: _move_array(layout, plan, x, is_loading), state)
 
 
 def _iterate_moves(layout: MeshLayout, parts: Sequence[jax.Array]) -> Iterator[jax.Array]:
@@ -188,8 +194,7 @@ def init_stack_state(
     layout, is_traced = choose_layout(plan, weights[0]), isinstance(weights[0], jax.core.Tracer)
 
     def compute_state(weights: Sequence[jax.Array]) -> Tree:
-        with sharding.use_auto_axes(weights):
-            state = init(stack_leaves(plan, trees.cast_to_context_mesh(weights)))
+        state = init(stack_leaves(plan, weights))
         shapes = [jnp.shape(x) for x in jax.tree.leaves(state)]
         if any(shape[:1] != plan.shape[:1] for shape in shapes):
             raise ValueError(
@@ -218,4 +223,10 @@ def init_stack_state(
                     )
         return x
 
-    return jax.jit(lambda x: jax.tree.map(shard_array, compute_state(x)), keep_unused=True)(weights)
+    def compute_sharded_state(weights: Sequence[jax.Array]) -> Tree:
+        with jax.sharding.use_abstract_mesh(layout.mesh):
+            state = compute_state(trees.cast_to_context_mesh(weights))
+            state = jax.tree.map(lambda x: _move_array(layout, plan, x, False), state)
+        return jax.tree.map(shard_array, state)
+
+    return jax.jit(compute_sharded_state, keep_unused=True)(weights)

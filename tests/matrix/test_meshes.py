@@ -49,6 +49,9 @@ CASES = {
     ),
     "uneven": (TWO_AXES, AUTO, [((48, 16), ROWS)] * 12),
     "four matrices": (TWO_AXES, EXPLICIT, [((40, 40), COLUMNS)] * 4),
+    "odd long side": (TWO_AXES, AUTO, [((16, 204), COLUMNS)]),
+    "two axes on one side": ({"a": 2, "b": 4}, AUTO, [((8, 96), (None, ("a", "b")))] * 2),
+    "uneven on odd sides": ({"a": 3, "b": 2}, AUTO, [((4, 48, 16), (None, "a", "b"))] * 5),
     "one matrix": (TWO_AXES, AUTO, [((16, 512), COLUMNS)]),
 }
 
@@ -56,7 +59,8 @@ CASES = {
 def put_on_mesh(case, leaves=None):
     sizes, types, default_leaves = CASES[case]
     types = types if isinstance(types, tuple) else (types,) * len(sizes)
-    mesh = jax.make_mesh(tuple(sizes.values()), tuple(sizes), types, devices=jax.devices("cpu"))
+    devices = jax.devices("cpu")[: math.prod(sizes.values())]
+    mesh = jax.make_mesh(tuple(sizes.values()), tuple(sizes), types, devices=devices)
     rng = np.random.default_rng(0)
     return mesh, [
         jax.device_put(rng.normal(size=shape), NamedSharding(mesh, P(*spec)))
@@ -81,7 +85,7 @@ def get_shard_shapes(tree):
     ("name", "case"),
     [
         *(("auto", case) for case in CASES),
-        *(("soap", case) for case in ("explicit", "uneven", "one matrix")),
+        *(("soap", case) for case in ("explicit", "uneven", "odd long side")),
         *(("muon", case) for case in ("two axes", "four matrices")),
         *(("normuon", case) for case in ("mixed types", "experts")),
     ],
