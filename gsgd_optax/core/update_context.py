@@ -23,7 +23,7 @@ class DeferredTerm(abc.ABC):
     """A direction that is held in another layout until `get_direction` reads it."""
 
     @abc.abstractmethod
-    def resolve(self, context: "UpdateContext") -> Tree: ...
+    def resolve_term(self, context: "UpdateContext") -> Tree: ...
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -147,7 +147,7 @@ class UpdateContext:
     def get_direction(self) -> Tree:
         r"""$T(w \odot m)$, with $w = 1$ and $m = g$ where no stage wrote them."""
         if isinstance(self.direction, DeferredTerm):
-            return self.direction.resolve(self)
+            return self.direction.resolve_term(self)
         if "direction" in self.writers:
             return self.direction
         if "v" in self.writers and "v" not in self.read_terms:

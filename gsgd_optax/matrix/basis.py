@@ -34,7 +34,7 @@ class FullBasis(NamedTuple):
 
     def refresh(self, precision: str) -> "FullBasis":
         target = _regularize_target(multiply(self.covariance, self.u, precision), self.u)
-        u = qr.orthonormalize(target, precision)
+        u = qr.compute_q_factor(target, precision)
         return self._replace(u=jnp.where(jnp.isnan(u).any((1, 2), keepdims=True), self.u, u))
 
 

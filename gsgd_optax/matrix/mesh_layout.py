@@ -36,7 +36,7 @@ class MeshLayout(NamedTuple):
     def count_devices(self, axes: Sequence[Any]) -> int:
         return math.prod(self.mesh.shape[name] for name in axes)
 
-    def constrain(self, x: jax.Array, *spec: Any) -> jax.Array:
+    def constrain_array(self, x: jax.Array, *spec: Any) -> jax.Array:
         return jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, PartitionSpec(*spec)))
 
     def get_spec(self, shape: tuple[int, ...], moved_count: int | None = None) -> PartitionSpec:
@@ -57,7 +57,7 @@ class MeshLayout(NamedTuple):
         return PartitionSpec(moved, *map(tuple, sides.values()))
 
     def constrain_stack(self, x: jax.Array) -> jax.Array:
-        return sharding.fix_sharding(self.constrain(x, *self.get_spec(x.shape)))
+        return sharding.fix_sharding(self.constrain_array(x, *self.get_spec(x.shape)))
 
     def get_padded_count(self, count: int) -> int:
         """Only equal shares move without being replicated, or can be stored."""
@@ -107,10 +107,10 @@ def _move_array(layout: MeshLayout, plan: StackPlan, x: jax.Array, is_loading: b
     if x.shape != plan.shape and all(layout.get_spec(plan.shape)[1:]):
         specs.append(PartitionSpec(layout.count_axes))  # No split fits both of a matrix's.
     specs = specs if is_loading else specs[::-1]
-    x = _resize_stack(layout.constrain(x, *specs[0]), padded_count)
+    x = _resize_stack(layout.constrain_array(x, *specs[0]), padded_count)
     for spec in specs:
-        x = layout.constrain(x, *spec)
-    return sharding.fix_sharding(layout.constrain(_resize_stack(x, count), *specs[-1]))
+        x = layout.constrain_array(x, *spec)
+    return sharding.fix_sharding(layout.constrain_array(_resize_stack(x, count), *specs[-1]))
 
 
 def move_state(plan: StackPlan, state: Tree, *, is_loading: bool) -> Tree:
@@ -132,12 +132,12 @@ def _iterate_moves(layout: MeshLayout, parts: Sequence[jax.Array]) -> Iterator[j
     x = jax.lax.concatenate([sharding.copy_sharding(part, parts[0]) for part in parts], axis)
     yield x
     batch_spec = [layout.batch_axes or _ANY, *[None] * axis] if axis else [None]
-    x = layout.constrain(sharding.fix_sharding(x), *batch_spec, _ANY, _ANY)
+    x = layout.constrain_array(sharding.fix_sharding(x), *batch_spec, _ANY, _ANY)
     yield x
     x = x.reshape(-1, *x.shape[-2:])
     x = _resize_stack(x, layout.get_padded_count(len(x)))
     for length in range(len(layout.batch_axes) + 1, len(layout.count_axes) + 1):
-        x = layout.constrain(sharding.fix_sharding(x), layout.count_axes[:length], _ANY, _ANY)
+        x = layout.constrain_array(sharding.fix_sharding(x), layout.count_axes[:length], _ANY, _ANY)
         yield x
     yield layout.constrain_stack(sharding.fix_sharding(x))
 
@@ -151,7 +151,7 @@ def stack_leaves(plan: StackPlan, leaves: Sequence[jax.Array], dtype: Any = None
     """The stack of shape (count, fan-in, fan-out), from the leaf of each member."""
     layout = choose_layout(plan, leaves[0])
 
-    def move(parts: Sequence[jax.Array]) -> jax.Array:
+    def move_stack(parts: Sequence[jax.Array]) -> jax.Array:
         if layout is None:
             x = jax.lax.concatenate(parts, len(plan.batch_shape)).reshape(plan.shape)
         else:
@@ -159,7 +159,7 @@ def stack_leaves(plan: StackPlan, leaves: Sequence[jax.Array], dtype: Any = None
             x = layout.constrain_stack(_resize_stack(padded, plan.shape[0]))
         return x
 
-    return call_rounded(move, dtype, _get_parts(plan, leaves))
+    return call_rounded(move_stack, dtype, _get_parts(plan, leaves))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3), inline=True)
@@ -170,14 +170,14 @@ def unstack_parts(
     layout, member_count = choose_layout(plan, weights[0]), len(plan.members)
     templates = [] if layout is None else list(_iterate_moves(layout, _get_parts(plan, weights)))
 
-    def move(x: jax.Array) -> jax.Array:
+    def move_stack(x: jax.Array) -> jax.Array:
         for template in reversed(templates):
             count = math.prod(template.shape[:-2])
             x = _resize_stack(x.reshape(-1, *x.shape[-2:]), count).reshape(template.shape)
             x = sharding.copy_sharding(x, template)
         return x
 
-    stack = call_rounded(move, dtype, layout.constrain_stack(stack)) if layout else stack
+    stack = call_rounded(move_stack, dtype, layout.constrain_stack(stack)) if layout else stack
     stack = stack.reshape(*plan.batch_shape, member_count, *plan.shape[1:])
     # XLA would compile each constant index into a kernel of its own, at 25 ms for each leaf.
     indices = jax.lax.optimization_barrier(list(map(np.uint32, range(member_count))))

@@ -84,7 +84,7 @@ def _orthonormalize_block(q: jax.Array, block: jax.Array, precision: str) -> jax
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def orthonormalize(target: jax.Array, precision: str) -> jax.Array:
+def compute_q_factor(target: jax.Array, precision: str) -> jax.Array:
     """Q for each square matrix, such that R has a positive diagonal. It is NaN if that fails.
 
     Many columns go through block Gram-Schmidt, whose work is in matrix products at `precision`.
@@ -108,10 +108,10 @@ def orthonormalize(target: jax.Array, precision: str) -> jax.Array:
     return lax.fori_loop(0, block_count, add_block, jnp.zeros_like(target))
 
 
-@orthonormalize.defjvp
-def _orthonormalize_jvp(precision: str, primals: Any, tangents: Any) -> Any:
+@compute_q_factor.defjvp
+def _compute_q_factor_jvp(precision: str, primals: Any, tangents: Any) -> Any:
     def compute_q(target: jax.Array) -> jax.Array:
         q, r = jnp.linalg.qr(target)
         return q * jnp.sign(jnp.diagonal(r, axis1=1, axis2=2))[:, None]
 
-    return orthonormalize(*primals, precision), jax.jvp(compute_q, primals, tangents)[1]
+    return compute_q_factor(*primals, precision), jax.jvp(compute_q, primals, tangents)[1]

@@ -32,7 +32,7 @@ class StackLayout:
     Examples:
         >>> weights = [jnp.ones((2, 3)), jnp.ones((2, 3)), jnp.ones(3)]
         >>> leaves = gx.extend.StackLayout(weights)
-        >>> leaves.plan(kinds=["matrix"]).convert(weights, leaves).stacks[0].shape
+        >>> leaves.with_stacks(kinds=["matrix"]).convert_term(weights, leaves).stacks[0].shape
         (2, 2, 3)
     """
 
@@ -47,12 +47,14 @@ class StackLayout:
         weights = context.g if context.params is None else context.params
         return context.layout or StackLayout(weights, context.skipped)
 
-    def plan(self, kinds: Sequence[str], roles: Any = None, dtype: Any = None) -> "StackLayout":
+    def with_stacks(
+        self, kinds: Sequence[str], roles: Any = None, dtype: Any = None
+    ) -> "StackLayout":
         """The layout that stacks the roles `kinds`. `dtype` is as in `make_matrix_stage`."""
         plans = plan_stacks(self.weights, infer_roles(self.weights, roles), kinds)
         return dataclasses.replace(self, plans=plans, dtype=dtype)
 
-    def merge(self, other: "StackLayout") -> "StackLayout":
+    def merge_stacks(self, other: "StackLayout") -> "StackLayout":
         """This layout, followed by the other stacks of `other` unless they need the same leaves."""
         kept = tuple(plan for plan in other.plans or () if plan not in (self.plans or ()))
         if _get_leaf_indices(kept) & _get_leaf_indices(self.plans):
@@ -65,7 +67,7 @@ class StackLayout:
         plan = (self.plans or ())[index]
         return self.dtype if plan.fan_in * plan.fan_out >= MIN_ROUNDED_SIZE else None
 
-    def convert(self, term: Tree, source: "StackLayout") -> Tree:
+    def convert_term(self, term: Tree, source: "StackLayout") -> Tree:
         """`term` in this layout, from the layout `source`. Their common stacks do not move."""
         if self.plans == source.plans:
             return term
@@ -147,7 +149,7 @@ class StackLayout:
 
         return jax.tree.map(move_node, state, is_leaf=lambda x: isinstance(x, StackedTree))
 
-    def encode(self) -> Any:
+    def encode_stacks(self) -> Any:
         """The field `layout`, which a state with stacks stores beside them."""
         return encode_plans(self.plans or ())
 

@@ -35,10 +35,10 @@ class _StackedDirection(DeferredTerm):
     value: Tree
     layout: StackLayout
 
-    def resolve(self, context: UpdateContext) -> Tree:
+    def resolve_term(self, context: UpdateContext) -> Tree:
         with sharding.use_auto_axes(context.g):
             layout = dataclasses.replace(self.layout, plans=StackLayout.from_context(context).plans)
-            value = layout.convert(self.value, self.layout)
+            value = layout.convert_term(self.value, self.layout)
         return sharding.cast_to_mesh_of(value, context.g)
 
 
@@ -65,7 +65,7 @@ def make_layout_stage(
 
     Examples:
         >>> def update(context, layout, state):
-        ...     print(layout.convert(context.g, layout.from_context(context)).stacks[0].shape)
+        ...     print(layout.convert_term(context.g, layout.from_context(context)).stacks[0].shape)
         ...     return context
         >>> stage = gx.extend.make_layout_stage("show", update, kinds=["matrix"])
         >>> _ = stage.update([jnp.ones((2, 3))] * 4, ())
@@ -75,17 +75,17 @@ def make_layout_stage(
         raise ValueError(f"kinds must be a list of names from {KINDS}, got {kinds!r}")
 
     def update_in_layout(context: UpdateContext, state: StateAccessor | None = None) -> Any:
-        layout = StackLayout.from_context(context).plan(kinds, roles, dtype)
+        layout = StackLayout.from_context(context).with_stacks(kinds, roles, dtype)
         if state is not None:
-            _check_layout(name, layout.encode(), state.values.layout)
+            _check_layout(name, layout.encode_stacks(), state.values.layout)
         return update(context, layout, state)
 
     if state_spec is None:
         stage = make_stateless_stage(name, update_in_layout)
     else:
         spec = jax.tree.map(
-            lambda init: lambda weights: init(StackLayout(weights).plan(kinds, roles)),
-            state_spec._replace(layout=StackLayout.encode),
+            lambda init: lambda weights: init(StackLayout(weights).with_stacks(kinds, roles)),
+            state_spec._replace(layout=StackLayout.encode_stacks),
         )
         stage = make_stage(name, update_in_layout, spec)
     start_step = make_stateless_stage(name, lambda context: context)
@@ -152,19 +152,21 @@ def make_matrix_stage(
         source, old = own.from_context(context), context.direction
         if not isinstance(old, _StackedDirection):
             old = _StackedDirection(context.get_direction(), source)
-        layout = own.merge(old.layout)  # The stacks that earlier stages left stay as they are.
+        layout = own.merge_stacks(
+            old.layout
+        )  # The stacks that earlier stages left stay as they are.
         scalars = {
             key: trees.cast_constant(x, context.g) if state is None else state.get_hyperparameter(x)
             for key, x in hyperparameters.items()
         }
-        terms, unrounded = {}, dataclasses.replace(own, dtype=None).merge(source)
+        terms, unrounded = {}, dataclasses.replace(own, dtype=None).merge_stacks(source)
         for term in inputs:
             if state is not None and term == "count":
                 scalars[term] = state.count
             else:
                 value = context.g if term == "g" else context.require(term)
                 term_layout = StackLayout(source.weights) if term == "params" else source
-                terms[term] = unrounded.convert(value, term_layout).stacks
+                terms[term] = unrounded.convert_term(value, term_layout).stacks
         states = list(state["stacks"]) if state and own.plans else [None] * len(own.plans or ())
 
         def update_stack(index: int, d: jax.Array) -> jax.Array:
@@ -180,7 +182,7 @@ def make_matrix_stage(
             new_d, states[index] = own.update_state(index, call_update, states[index])
             return trees.cast(new_d, d.dtype)
 
-        direction = layout.map_stacks(update_stack, layout.convert(old.value, old.layout))
+        direction = layout.map_stacks(update_stack, layout.convert_term(old.value, old.layout))
         if state is not None and own.plans:
             state.set_value("stacks", tuple(states))
         return context.write_direction(_StackedDirection(direction, layout))

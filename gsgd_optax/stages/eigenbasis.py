@@ -45,7 +45,9 @@ class EigenbasisState(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4), inline=True)
-def _rotate(x: jax.Array, bases: BasisPair, method: str, precision: str, dtype: Any) -> jax.Array:
+def _rotate_stack(
+    x: jax.Array, bases: BasisPair, method: str, precision: str, dtype: Any
+) -> jax.Array:
     def rotate_sides(x: jax.Array, bases: BasisPair) -> jax.Array:
         if bases.fan_in is not None:
             x = getattr(bases.fan_in, method)(x, precision)
@@ -72,14 +74,14 @@ def _update_basis(
     def add_gradient(basis: Basis, g: jax.Array) -> Basis:
         return basis.add_gradient(adjoint(g) if side else g, decay, precision)
 
-    def refresh(basis: Basis, g: jax.Array) -> Basis:
+    def refresh_basis(basis: Basis, g: jax.Array) -> Basis:
         if not adds_every_gradient:
             basis = add_gradient(basis, scale_to_unit_max(g.astype(basis[0].dtype))[0])
         return basis.refresh(precision)
 
     # A conditional stores its operands, so it takes the gradient as it was stacked.
     current = call_rounded(
-        lambda g: jax.lax.cond(is_due, refresh, lambda x, _: x, basis, g), dtype, g
+        lambda g: jax.lax.cond(is_due, refresh_basis, lambda x, _: x, basis, g), dtype, g
     )
     if not adds_every_gradient:
         return current, current
@@ -179,20 +181,21 @@ def eigenbasis(
     def update(context: UpdateContext, layout: StackLayout, state: StateAccessor) -> UpdateContext:
         leaves, has_m = layout.from_context(context), "m" in context.writers
         inner_layout = layout if is_stacked else leaves
-        g = layout.convert(context.g, leaves)
+        g = layout.convert_term(context.g, leaves)
         bases = update_bases(layout, g, state) if layout.plans else []
 
-        def rotate(method: str, term: Tree) -> Tree:
+        def rotate_term(method: str, term: Tree) -> Tree:
             return layout.map_stacks(
-                lambda i, x: _rotate(x, bases[i], method, precision, layout.get_dtype(i)), term
+                lambda i, x: _rotate_stack(x, bases[i], method, precision, layout.get_dtype(i)),
+                term,
             )
 
         rotated = context.make_inner_context(
-            inner_layout.convert(rotate("rotate_in", g), layout), inner_layout
+            inner_layout.convert_term(rotate_term("rotate_in", g), layout), inner_layout
         )
         if has_m:
-            m = rotate("rotate_in", layout.convert(context.m, leaves))
-            rotated = rotated.write(m=inner_layout.convert(m, layout))
+            m = rotate_term("rotate_in", layout.convert_term(context.m, leaves))
+            rotated = rotated.write(m=inner_layout.convert_term(m, layout))
         inner_state = inner_layout.move_buffers(state["inner_state"], is_loading=True)
         rotated, inner_state = optax.chain(*stages).update(
             rotated, inner_state, **context.extra_args
@@ -204,8 +207,8 @@ def eigenbasis(
                 "weight decay, proximal and the closing stage after it."
             )
         state.set_value("inner_state", inner_layout.move_buffers(inner_state, is_loading=False))
-        m = rotate("rotate_out", layout.convert(rotated.get_direction(), inner_layout))
-        m = leaves.convert(m, layout)
+        m = rotate_term("rotate_out", layout.convert_term(rotated.get_direction(), inner_layout))
+        m = leaves.convert_term(m, layout)
         return context.replace(m=m) if has_m else context.write(m=m)
 
     spec = EigenbasisState(lambda x: x.init_states(init_bases), lambda _: jnp.int32(0), init_stages)
