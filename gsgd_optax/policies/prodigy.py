@@ -29,6 +29,7 @@ from gsgd_optax.policies.sampling import subsample_tree
 from gsgd_optax.stages.rules import Policy
 
 MIN_ESTIMATE = 1e-6
+_STEADY_COSINE, _STEADY_GROWTH = 0.99, 1.05
 
 
 class BoundedProdigyState(NamedTuple):
@@ -145,6 +146,10 @@ def bounded_prodigy(
     times that scale. Beyond it the solution is distant, and the bound rises. While every weight
     that has had a gradient started at 0, $c$ is a guess, and there is no bound.
 
+    A preconditioned step moves little along a gradient of low rank, and so hardly raises $r$. While
+    the gradient's cosine with $s$ exceeds 0.99, the step is too short all the same, and $D$ is
+    raised so that $d$ grows by at least 5% a step.
+
     Args:
         bound: $b$.
         gain: $\kappa$.
@@ -183,6 +188,9 @@ def bounded_prodigy(
         b, kappa, d0, gamma = (
             jnp.asarray(evaluate_schedule(x, k), alpha0.dtype) for x in (bound, gain, start, decay)
         )
+        is_steady = dot(g, state.s) > _STEADY_COSINE * jnp.linalg.norm(state.s)
+        steady_distance = jnp.where(is_steady, _STEADY_GROWTH * state.last_estimate / kappa, 0)
+        distance = jnp.maximum(distance, steady_distance)
         has_scale = jnp.any((origin != 0) & (s != 0))
         limit = jnp.where(has_scale, b * jnp.maximum(1, 3 * distance - 8), jnp.inf)
         d = jnp.minimum(jnp.maximum(d0, kappa * distance), limit)

@@ -278,7 +278,16 @@ def test_unscaled_features_do_not_stall_any_seed():
             train_model(gx.auto(3000), compute_loss, params, data, 3000, 64)[0], *data
         )
 
-    assert max(fit_seed(seed) for seed in range(4)) < y.var() / 4
+    assert max(fit_seed(seed) for seed in range(8)) < y.var() / 4
+
+
+@pytest.mark.parametrize(("noise", "growth"), [(0.0, 1.05), (0.5, 1.0)])
+def test_the_estimate_grows_under_a_steady_gradient_however_little_the_weights_move(noise, growth):
+    grads = 1 + noise * np.random.default_rng(0).normal(size=(41, 100))
+    shorten = gx.map_direction(lambda d: 1e-6 * d)
+    optimizer = optax.chain(shorten, gx.lr_schedule(1.0, gx.policies.bounded_prodigy(1.0)))
+    _, state = apply_gradient_stack(optimizer, jnp.ones(100), grads)
+    np.testing.assert_allclose(gx.diagnostics(state)["learning_rate"], 1e-3 * growth**40, rtol=1e-4)
 
 
 def build_abstract_transformer(layer_count, width=256):
