@@ -363,6 +363,13 @@ def test_sampled_prodigy_estimates_the_whole_one():
     np.testing.assert_allclose(find_learning_rate(True), find_learning_rate(False), rtol=0.2)
 
 
+def test_each_sample_of_the_tree_is_compiled_once():
+    """Without a barrier, XLA compiles the concatenation of all leaves into each of its uses."""
+    optimizer, params = gx.sgd(1.0, policy=gx.policies.bounded_prodigy(0.1)), [jnp.ones(3)] * 2
+    text = jax.jit(optimizer.update).lower(params, optimizer.init(params), params).as_text()
+    assert text.count("optimization_barrier") == 2  # Of the gradient and of the weights.
+
+
 def test_the_cpu_step_makes_no_lapack_call():
     """Concurrent batched calls can block every thread of XLA's pool, and never return."""
     optimizer, params = gx.auto(10), jnp.ones((3, 40, 8))
