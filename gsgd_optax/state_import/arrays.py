@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 
 from gsgd_optax.core import trees
 from gsgd_optax.core.trees import Path, Tree
@@ -88,6 +89,13 @@ def import_arrays(target: Tree, source: SourceNode) -> Tree:
         name = "/".join((source.name, *next(iter(unused))))
         raise_mismatch(f"{name} has no counterpart in the optimizer's state.")
     return imported
+
+
+def copy_to_host(x: Any) -> np.ndarray:
+    """A writable array, also of one that several processes share. All of them must call this."""
+    if not getattr(x, "is_fully_addressable", True):
+        x = multihost_utils.process_allgather(x, tiled=True)
+    return np.array(x)
 
 
 def describe_array(x: Any) -> Any:

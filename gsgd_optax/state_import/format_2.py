@@ -12,6 +12,7 @@ from gsgd_optax.matrix.stack_plan import Member, StackPlan, decode_plans
 from gsgd_optax.matrix.stage import MatrixState
 from gsgd_optax.stages.eigenbasis import EigenbasisState
 from gsgd_optax.stages.relative_step import InitialRmsState
+from gsgd_optax.state_import.arrays import copy_to_host
 from gsgd_optax.state_import.restacking import restack_eigenbasis, restack_states
 from gsgd_optax.state_import.source_tree import SourceNode, normalize_path, read_source
 from gsgd_optax.state_import.stage_tree import iterate_values
@@ -45,10 +46,10 @@ def convert_format_2(source: SourceNode, target: Any) -> SourceNode:
 
 def convert_basis(u: Any, sketch: Any, p: Any = None) -> dict[str, Any]:
     """Today's fields of a basis that was U, C U and, unless it is full, Q = I − P (E − U)ᴴ."""
-    u, sketch = np.asarray(u), np.asarray(sketch)
+    u, sketch = copy_to_host(u), copy_to_host(sketch)
     if p is None:
         return {"u": u, "covariance": sketch @ u.conj().swapaxes(-1, -2)}
-    return {"w": np.asarray(p), "v": np.eye(*u.shape[-2:], dtype=u.dtype) - u, "sketch": sketch}
+    return {"w": copy_to_host(p), "v": np.eye(*u.shape[-2:], dtype=u.dtype) - u, "sketch": sketch}
 
 
 def _is_unstacked(values: SourceNode) -> bool:
@@ -95,7 +96,7 @@ def _convert_row_moments(values: SourceNode, target: MatrixState) -> SourceNode:
         shape = [1 if axis in member.role.fan_in_axes else n for axis, n in enumerate(member.shape)]
         if rows is None or list(rows.shape) != shape:
             return None
-        return {(): member.to_matrices(np.asarray(rows)).reshape(-1, 1, plan.fan_out)}
+        return {(): member.to_matrices(copy_to_host(rows)).reshape(-1, 1, plan.fan_out)}
 
     stacks = restack_states(target.stacks, decode_plans(target.layout), find_rows)
     return values.with_children({"stacks": stacks, "layout": read_source(target.layout)})
@@ -103,7 +104,7 @@ def _convert_row_moments(values: SourceNode, target: MatrixState) -> SourceNode:
 
 def _convert_initial_rms(values: SourceNode, target: InitialRmsState) -> SourceNode:
     """It was a column with a row for each leaf."""
-    column, entries = np.asarray(values["initial_rms"].array), target.initial_rms
+    column, entries = copy_to_host(values["initial_rms"].array), target.initial_rms
     if isinstance(entries, dict):
         if max(map(int, entries)) >= len(column):
             return values

@@ -10,7 +10,7 @@ from gsgd_optax.core.trees import Path
 from gsgd_optax.matrix.stack_layout import StackedTree
 from gsgd_optax.matrix.stack_plan import Member, StackPlan, decode_plans
 from gsgd_optax.stages.eigenbasis import EigenbasisState
-from gsgd_optax.state_import.arrays import get_codes
+from gsgd_optax.state_import.arrays import copy_to_host, get_codes
 from gsgd_optax.state_import.source_tree import (
     SourceNode,
     decode_array,
@@ -30,13 +30,13 @@ def restack_states(
     """A state for each stack. A member keeps its `initial` arrays unless others fit it."""
     stacks = []
     for plan, state in zip(plans, initial if plans else (), strict=True):
-        arrays = {path: np.array(x) for path, x in read_source(state).arrays.items()}
+        arrays = {path: copy_to_host(x) for path, x in read_source(state).arrays.items()}
         for index, member in enumerate(plan.members):
             views = {path: x[index :: len(plan.members)] for path, x in arrays.items()}
             found = find_arrays(plan, member) or {}
             if jax.tree.map(np.shape, found) == jax.tree.map(np.shape, views):
                 for path, view in views.items():
-                    view[...] = found[path]
+                    view[...] = copy_to_host(found[path])
         stacks.append(SourceNode.from_arrays((), arrays))
     return SourceNode(()).with_children(stacks) if plans else read_source(initial)
 
@@ -58,7 +58,7 @@ def restack_eigenbasis(
             if leaf is None or member.select_part(get_codes(leaf)).shape != member.shape:
                 name = "/".join((buffer.name, *member.path))
                 raise_mismatch(f"{name} is missing, or has another shape than its weight.")
-            return member.to_matrices(member.select_part(np.asarray(decode_array(leaf))))
+            return member.to_matrices(member.select_part(copy_to_host(decode_array(leaf))))
 
         stacks = [
             np.concatenate(list(map(get_matrices, plan.members)), -3).reshape(plan.shape)

@@ -12,6 +12,7 @@ from gsgd_optax.core.trees import Path
 from gsgd_optax.matrix.stack_plan import Member, StackPlan, decode_plans
 from gsgd_optax.stages.eigenbasis import EigenbasisState
 from gsgd_optax.stages.relative_step import InitialRmsState
+from gsgd_optax.state_import.arrays import copy_to_host
 from gsgd_optax.state_import.optax_records import MUON_LABELS
 from gsgd_optax.state_import.restacking import restack_eigenbasis, restack_states
 from gsgd_optax.state_import.source_tree import SourceNode, decode_array, read_source
@@ -106,7 +107,9 @@ def _convert_stacks(values: SourceNode, target: Any) -> SourceNode:
     def unstack_buffer(buffer: SourceNode) -> SourceNode:
         if "stacks" not in buffer.fields or "layout" in buffer.children:
             return buffer
-        stacks = {path: np.asarray(decode_array(x)) for path, x in buffer["stacks"].arrays.items()}
+        stacks = {
+            path: copy_to_host(decode_array(x)) for path, x in buffer["stacks"].arrays.items()
+        }
         parts, axes = defaultdict(list), {}
         for (path, _), (key, rows, member) in sorted(positions.items()):
             parts[path].append(member.from_matrices(stacks[key,][rows]))

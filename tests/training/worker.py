@@ -7,7 +7,11 @@ import sys
 
 import jax
 import numpy as np
+import optax
+from jax.experimental import multihost_utils
 
+import gsgd_optax as gx
+from tests.state_import.test_format_2 import ENTRIES
 from tests.training.support import fit, make_batches
 
 BATCHES = make_batches()[:6]
@@ -23,6 +27,21 @@ def kill_before(event, path_part):
     sys.addaudithook(check_event)
 
 
+def check_sharded_migration(mesh):
+    """Format 2's bases open on weights of which each process holds only a part."""
+    entry, optimizer = ENTRIES["soap_long_sides-float32-None"], gx.soap(0.1)
+    specs = {1: jax.P("data"), 2: jax.P(None, "data")}
+    params = jax.tree.map(
+        lambda x: jax.device_put(x, jax.NamedSharding(mesh, specs[x.ndim])), entry["params"]
+    )
+    actual, expected = (
+        optax.tree.get(gx.import_state(optimizer, x, entry["state"]), "bases")[-1].fan_in.u
+        for x in (params, entry["params"])
+    )
+    assert not actual.is_fully_addressable
+    np.testing.assert_array_equal(multihost_utils.process_allgather(actual, tiled=True), expected)
+
+
 def train_in_two_processes(process_index, port, checkpoint_dir):
     jax.config.update("jax_num_cpu_devices", 2)
     address = f"127.0.0.1:{port}"
@@ -34,6 +53,7 @@ def train_in_two_processes(process_index, port, checkpoint_dir):
         fit(local_batches, steps=9, mesh=mesh, checkpoint_dir=checkpoint_dir),
         fit(epochs=2, batch_size=8, mesh=mesh),
     ]
+    check_sharded_migration(mesh)
     print("weights:" + json.dumps([np.asarray(r.params["w"]).tolist() for r in results]))
 
 

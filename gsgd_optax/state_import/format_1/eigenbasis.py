@@ -10,6 +10,7 @@ from gsgd_optax.core import trees
 from gsgd_optax.core.trees import Path
 from gsgd_optax.matrix.stack_plan import Member, StackPlan, decode_plans
 from gsgd_optax.stages.eigenbasis import EigenbasisState
+from gsgd_optax.state_import.arrays import copy_to_host
 from gsgd_optax.state_import.format_2 import convert_basis
 from gsgd_optax.state_import.restacking import restack_eigenbasis
 from gsgd_optax.state_import.source_tree import (
@@ -43,7 +44,7 @@ def rotate_moments_out(
             if (basis := rotations.get(_get_key(path))) is None:
                 return stored
             x, rotate = (
-                np.asarray(decode_array(stored)),
+                copy_to_host(decode_array(stored)),
                 _rotate_out if name in _LINEAR_FIELDS else _rotate_squares_out,
             )
             return rotate(basis, x.reshape(*next(iter(basis.values())).shape[:-1], -1)).reshape(
@@ -61,7 +62,7 @@ def convert_eigenbasis(values: SourceNode, target: EigenbasisState) -> SourceNod
     bases, found, plans = _read_bases(values["bases"]), {}, decode_plans(target.layout)
     for plan, pair in zip(plans, target.bases if plans else (), strict=True):
         initial = {
-            path: np.asarray(x[: math.prod(plan.batch_shape)])
+            path: copy_to_host(x[: math.prod(plan.batch_shape)])
             for path, x in read_source(pair).arrays.items()
         }
         for member in plan.members:
