@@ -196,13 +196,14 @@ def test_moments_leave_a_basis_whose_axis_is_no_longer_rotated():
     def rename_kernel(tree):  # A `weight` is (fan-out, fan-in), but format 1 rotated its rows.
         if not isinstance(tree, dict):
             return tree
-        return {"weight" if key == "kernel" else key: rename_kernel(x) for key, x in tree.items()}
+        names = {"kernel": "weight", "bias": "offset"}  # A `bias` would show the layout.
+        return {names.get(key, key): rename_kernel(x) for key, x in tree.items()}
 
     state = gx.import_state(optimizer, rename_kernel(params), rename_kernel(entry["state"]))
     q = get_dense_basis(stored["bases"]["kernel"])
     for name, index, rotation in (("mu", "2", q), ("nu", "0", q**2)):
         expected = rotation @ stored["inner"][index]["kept"][name]["kernel"]
-        np.testing.assert_allclose(optax.tree.get(state, name).stacks[0][0].T, expected, atol=1e-4)
+        np.testing.assert_allclose(optax.tree.get(state, name)["weight"], expected, atol=1e-4)
 
 
 def test_bases_are_stacked_by_shape():
