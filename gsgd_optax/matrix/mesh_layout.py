@@ -153,11 +153,9 @@ def stack_leaves(plan: StackPlan, leaves: Sequence[jax.Array], dtype: Any = None
 
     def move_stack(parts: Sequence[jax.Array]) -> jax.Array:
         if layout is None:
-            x = jax.lax.concatenate(parts, len(plan.batch_shape)).reshape(plan.shape)
-        else:
-            *_, padded = _iterate_moves(layout, parts)
-            x = layout.constrain_stack(_resize_stack(padded, plan.shape[0]))
-        return x
+            return jax.lax.concatenate(parts, len(plan.batch_shape)).reshape(plan.shape)
+        *_, padded = _iterate_moves(layout, parts)
+        return layout.constrain_stack(_resize_stack(padded, plan.shape[0]))
 
     return call_rounded(move_stack, dtype, _get_parts(plan, leaves))
 

@@ -52,12 +52,19 @@ def test_paths_that_print_alike_keep_their_own_bases():
         assert jax.tree.map(jnp.shape, updates) == {"a/b": (3, 2), "a": {"b": (4, 2)}}
 
 
+def iterate_primitives(jaxpr):
+    for equation in jaxpr.eqns:
+        yield equation.primitive.name
+        if equation.primitive.name == "jit":
+            yield from iterate_primitives(equation.params["jaxpr"])
+
+
 def test_consecutive_stages_stack_once(x64):
     layers = make_layers(5, [(8, 16)])
     skip = gx.orthogonalize(kinds=["head"])
     twice = optax.chain(gx.orthogonalize(), skip, gx.orthogonalize(), gx.lr_schedule(1.0))
     jaxpr = jax.make_jaxpr(twice.update)(layers, twice.init(layers))
-    assert [equation.primitive.name for equation in jaxpr.eqns].count("concatenate") == 1
+    assert list(iterate_primitives(jaxpr)).count("concatenate") == 1
     expected = compute_updates(ORTHOGONALIZE, compute_updates(ORTHOGONALIZE, layers))
     assert_close(np.array(compute_updates(twice, layers)), -np.array(expected))
 
