@@ -32,7 +32,7 @@ class FullBasis(NamedTuple):
         increment = multiply(g, adjoint(g), precision)
         return self._replace(covariance=decay * self.covariance + increment)
 
-    def refresh(self, precision: str) -> "FullBasis":
+    def refresh_vectors(self, precision: str) -> "FullBasis":
         target = _regularize_target(multiply(self.covariance, self.u, precision), self.u)
         u = qr.compute_q_factor(target, precision)
         return self._replace(u=jnp.where(jnp.isnan(u).any((1, 2), keepdims=True), self.u, u))
@@ -60,7 +60,7 @@ class LowRankBasis(NamedTuple):
         increment = multiply(g, multiply(adjoint(g), self.get_u(), precision), precision)
         return self._replace(sketch=decay * self.sketch + increment)
 
-    def refresh(self, precision: str) -> "LowRankBasis":
+    def refresh_vectors(self, precision: str) -> "LowRankBasis":
         u = self.get_u()
         w, v, _ = qr.compute_reflectors(_regularize_target(self.sketch, u))
         new_u = LowRankBasis(w, v, self.sketch).get_u()

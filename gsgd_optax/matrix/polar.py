@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gsgd_optax.core.trees import abs_sq
 from gsgd_optax.matrix.products import adjoint, multiply, scale_to_unit_max
 
 Coefficients = tuple[tuple[float, float, float], ...]
@@ -65,7 +66,7 @@ def _compute_root(squares: jax.Array) -> jax.Array:
 
 
 def _compute_frobenius(x: jax.Array) -> jax.Array:
-    return _compute_root((x * x.conj()).real.sum((-2, -1), keepdims=True))
+    return _compute_root(abs_sq(x).sum((-2, -1), keepdims=True))
 
 
 def _measure_norm(x: jax.Array, gram: jax.Array, normalization: str, eps: Any, unit: Any) -> Any:
@@ -100,11 +101,12 @@ def _split_into_segments(coefficients: Coefficients, x: jax.Array) -> list[Coeff
 
 def _iterate(
     d: jax.Array,
+    dtype: Any,
+    *,
     eps: Any,
     coefficients: Coefficients,
     normalization: str,
     keep_norm: bool,
-    dtype: Any,
 ) -> jax.Array:
     """X ← (a + b·XXᵀ + c·(XXᵀ)²) X for each row of `coefficients`, in `dtype`."""
     (x, unit), is_tall = scale_to_unit_max(d), d.shape[-2] > d.shape[-1]
@@ -125,10 +127,8 @@ def _iterate(
         for index, (a, b, c) in enumerate(segment):
             # In the dtype of D, since bfloat16 would round the coefficients.
             linear, quadratic = gram.astype(d.dtype), multiply(gram, gram).astype(d.dtype)
-            factor, s = (
-                (a * s * identity + b * s**3 * linear + c * s**5 * quadratic).astype(dtype),
-                1,
-            )
+            factor = (a * s * identity + b * s**3 * linear + c * s**5 * quadratic).astype(dtype)
+            s = 1
             product = factor if product is None else multiply(factor, product)
             if index < len(segment) - 1:
                 gram = multiply(multiply(factor, gram), adjoint(factor))
@@ -138,21 +138,17 @@ def _iterate(
     return x * (unit * (input_norm / _compute_frobenius(x))).astype(x.dtype) if keep_norm else x
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
-def compute_polar_factor(
-    d: jax.Array,
-    eps: Any,
-    coefficients: Coefficients,
-    normalization: str,
-    keep_norm: bool,
-    dtype: Any,
-) -> jax.Array:
-    """About UVᵀ for each D = UΣVᵀ. A `dtype` of None is bfloat16 for float32 on accelerators."""
-    iterate = functools.partial(_iterate, d, eps, coefficients, normalization, keep_norm)
+@functools.partial(jax.jit, static_argnames=("dtype", "coefficients", "normalization", "keep_norm"))
+def compute_polar_factor(d: jax.Array, dtype: Any, **options: Any) -> jax.Array:
+    """About UVᵀ for each D = UΣVᵀ, with the `options` of `_iterate`.
+
+    A `dtype` of None is bfloat16 for float32 on accelerators.
+    """
+    iterate = functools.partial(_iterate, d, **options)
     if jnp.iscomplexobj(d) or (dtype is None and d.dtype != jnp.float32):
-        return iterate(d.dtype)
+        return iterate(dtype=d.dtype)
     if dtype is not None:
-        return iterate(dtype)
+        return iterate(dtype=dtype)
     return jax.lax.platform_dependent(
-        cpu=lambda: iterate(d.dtype), default=lambda: iterate(jnp.bfloat16)
+        cpu=lambda: iterate(dtype=d.dtype), default=lambda: iterate(dtype=jnp.bfloat16)
     )

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from gsgd_optax.core.trees import abs_sq
 from gsgd_optax.matrix.products import adjoint, multiply
 
 MAX_REFLECTED_COLUMNS = 32
@@ -15,7 +16,7 @@ _MAX_PASS_COUNT = 12
 
 
 def _sum_squares(x: jax.Array, axis: int | tuple[int, ...]) -> jax.Array:
-    return (x * x.conj()).real.sum(axis, keepdims=True)
+    return abs_sq(x).sum(axis, keepdims=True)
 
 
 def compute_reflectors(target: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -77,7 +77,7 @@ def _update_basis(
     def refresh_basis(basis: Basis, g: jax.Array) -> Basis:
         if not adds_every_gradient:
             basis = add_gradient(basis, scale_to_unit_max(g.astype(basis[0].dtype))[0])
-        return basis.refresh(precision)
+        return basis.refresh_vectors(precision)
 
     # A conditional stores its operands, so it takes the gradient as it was stacked.
     current = call_rounded(

@@ -80,7 +80,9 @@ def orthogonalize(
     dtype = None if dtype is None else jnp.dtype(dtype)
 
     def orthogonalize_stack(d: jax.Array, state: None, eps: Scalar) -> tuple[jax.Array, None]:
-        x = polar.compute_polar_factor(d, eps, table, normalization, keep_norm, dtype)
+        x = polar.compute_polar_factor(
+            d, dtype, eps=eps, coefficients=table, normalization=normalization, keep_norm=keep_norm
+        )
         if dual_scale:
             product = (d.conj() * x).sum((-2, -1), keepdims=True)
             x = x * (jnp.sign(product) if keep_norm else product)

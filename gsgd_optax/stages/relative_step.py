@@ -122,9 +122,8 @@ def scale_by_initial_rms(
             measure = jax.jit(_measure_rms, static_argnums=1)
             return {key: measure(leaves[int(key)], role_list[int(key)]) for key in rms}
 
-        if isinstance(
-            rms, dict
-        ):  # Not in init, because pretrained weights are often loaded after it.
+        # Not in init, because pretrained weights are often loaded after it.
+        if isinstance(rms, dict):
             measure = functools.partial(sharding.with_auto_axes(measure_rms, like=rms), *leaves)
             is_unset = next(iter(rms.values()))[0] == 0
             rms = state.set_value("initial_rms", jax.lax.cond(is_unset, measure, lambda: rms))

@@ -21,8 +21,8 @@ from gsgd_optax.state_import.stage_tree import iterate_values
 def convert_format_2(source: SourceNode, target: Any) -> SourceNode:
     """Rewrite each format-2 matrix stage of `source`. `target` is the optimizer's initial state."""
     eigenbases, row_moments, rms_states = (
-        iterate_values(target, lambda x, kind=kind: isinstance(x, kind))  # type: ignore[misc]
-        for kind in (EigenbasisState, MatrixState, InitialRmsState)
+        iterate_values(target, values_type)
+        for values_type in (EigenbasisState, MatrixState, InitialRmsState)
     )
 
     have_roles_changed = False

@@ -10,6 +10,7 @@ import optax
 
 from gsgd_optax.core.trees import Path
 from gsgd_optax.matrix.stack_plan import Member, StackPlan, decode_plans
+from gsgd_optax.matrix.stage import MatrixState
 from gsgd_optax.stages.eigenbasis import EigenbasisState
 from gsgd_optax.stages.relative_step import InitialRmsState
 from gsgd_optax.state_import.arrays import copy_to_host
@@ -24,9 +25,9 @@ _NOISE_RATIO = (1 + 0.95) / (1 - 0.95)
 
 def convert_roles(source: SourceNode, target: Any) -> SourceNode:
     """Carry each leaf's moments to where `target`, the optimizer's initial state, keeps them."""
-    eigenbases = iterate_values(target, lambda x: isinstance(x, EigenbasisState))
-    matrix_states = iterate_values(target, lambda x: x._fields == ("stacks", "layout"))
-    rms_states = iterate_values(target, lambda x: isinstance(x, InitialRmsState))
+    eigenbases = iterate_values(target, EigenbasisState)
+    matrix_states = iterate_values(target, MatrixState)
+    rms_states = iterate_values(target, InitialRmsState)
     muons = (x for x in _list_partitions(target) if x.inner_states.keys() == MUON_LABELS.keys())
 
     def convert_node(node: SourceNode) -> SourceNode:

@@ -23,9 +23,9 @@ def list_stages(state: Any) -> list[StageState]:
     return stages
 
 
-def iterate_values(state: Any, predicate: Callable[[Any], Any]) -> Iterator[Any]:
-    """The `values` of each stage for which `predicate(values)` is true."""
-    return filter(predicate, (stage.values for stage in list_stages(state)))
+def iterate_values(state: Any, values_type: type) -> Iterator[Any]:
+    """The `values` of each stage that has them of this type."""
+    return (x.values for x in list_stages(state) if isinstance(x.values, values_type))
 
 
 def map_stages(function: Callable[[StageState], StageState], state: Any) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 
 from gsgd_optax.core.state import MEAN_LOG_DECAY
 from gsgd_optax.stages.eigenbasis import EigenbasisState
+from gsgd_optax.stages.learning_rate import LearningRateState
 from gsgd_optax.stages.quasi_newton import QuasiNewtonState
 from gsgd_optax.stages.relative_step import InitialRmsState
 from gsgd_optax.state_import.format_1.eigenbasis import convert_eigenbasis, rotate_moments_out
@@ -32,15 +33,11 @@ _RENAMED_SQUARES = {"sum_of_squares", "e_g"}  # Format 1 called both `nu`.
 
 def convert_format_1(source: SourceNode, target: Any) -> SourceNode:
     """Rewrite each format-1 stage of `source`. `target` is the optimizer's initial state."""
-    squares = iterate_values(target, lambda x: {"nu", "variance", *_RENAMED_SQUARES} & {*x._fields})
+    square_names = {"nu", "variance", *_RENAMED_SQUARES}
+    squares = (x for x in iterate_values(target, tuple) if square_names.intersection(x._fields))
     eigenbases, searches, rms_states, rates = (
-        iterate_values(target, lambda x, name=name: name in x._fields)  # type: ignore[misc]
-        for name in (
-            EigenbasisState._fields[0],
-            QuasiNewtonState._fields[0],
-            InitialRmsState._fields[0],
-            "policy_state",
-        )
+        iterate_values(target, values_type)
+        for values_type in (EigenbasisState, QuasiNewtonState, InitialRmsState, LearningRateState)
     )
 
     def convert_node(node: SourceNode) -> SourceNode:
