@@ -213,6 +213,15 @@ def load_digits_on_photographs():
     return split_dataset(patches + noise - patches.mean((1, 2), keepdims=True), labels[indices])
 
 
+def load_noisy_digits():
+    rng, digits = np.random.default_rng(0), load_digits()
+    images, labels = (
+        np.concatenate([train] * 16 + [held_out] * 4)
+        for train, held_out in zip(digits.train, digits.held_out, strict=True)
+    )
+    return split_dataset(rng.normal(images, 0.3).reshape(-1, 8, 8, 1), labels, 2048)
+
+
 def load_raw_features(make_dataset, noise):
     """Generate a Friedman problem, whose feature scales run from 1 to 1,700."""
     inputs, targets = make_dataset(20_000, noise=noise, random_state=0)
@@ -235,3 +244,48 @@ def load_ratings():
     users, items = (rng.choice(len(f), count, p=f / f.sum()) for f in frequencies)
     ratings = np.sum(factors[0][users] * factors[1][items], 1) + rng.normal(0, 0.3, count)
     return split_dataset(np.stack([users, items], 1), ratings, 16_384)
+
+
+def load_pixels():
+    """The colors of a photograph, reduced to 64 × 64, as a function of the coordinates."""
+    image = datasets.load_sample_image("flower.jpg")[21:405, 128:512]
+    colors = image.reshape(64, 6, 64, 6, 3).mean((1, 3)).reshape(-1, 3) / 127.5 - 1
+    coordinates = np.stack(np.meshgrid(*[np.linspace(-1, 1, 64)] * 2), -1).reshape(-1, 2)
+    order = np.random.default_rng(0).permutation(len(colors))
+    return split_dataset(coordinates[order], colors[order], 512)
+
+
+def load_flow_samples():
+    """Points on straight paths from noise to a digit, their times, and the paths' velocities."""
+    rng, digits = np.random.default_rng(0), load_digits()
+    parts = [rng.choice(digits.train[0], 128_000), rng.choice(digits.held_out[0], 4096)]
+    images = 2 * np.concatenate(parts) - 1
+    noise, times = rng.standard_normal(images.shape), rng.random((len(images), 1))
+    angles = np.pi * times * 2 ** np.arange(4)
+    inputs = [times * images + (1 - times) * noise, np.sin(angles), np.cos(angles)]
+    return split_dataset(np.concatenate(inputs, 1), images - noise)
+
+
+def load_episodes(length):
+    """A pendulum's angle and speed at the start, and the exploration noise of each time step."""
+    rng, count = np.random.default_rng(0), 16_384
+    starts = rng.uniform((-np.pi, -1), (np.pi, 1), (count, 2))
+    inputs = np.concatenate([starts, rng.standard_normal((count, length))], 1)
+    return split_dataset(inputs, np.zeros(count), 256)
+
+
+def load_digits_with_noise():
+    """Each digit is repeated with other normal deviates, which a variational model samples with."""
+    digits = load_digits()
+    images = np.concatenate([digits.train[0]] * 50 + [digits.held_out[0]] * 8)
+    noise = np.random.default_rng(0).standard_normal((len(images), 8))
+    return split_dataset(np.concatenate([images, noise], 1), np.zeros(len(images)))
+
+
+def load_particles():
+    """The positions and charges of five particles in a plane, and the softened force on each."""
+    particles = np.random.default_rng(0).standard_normal((30_000, 5, 3))
+    offsets = particles[:, :, None, :2] - particles[:, None, :, :2]
+    charges = particles[:, :, None, 2:] * particles[:, None, :, 2:]
+    forces = charges * offsets / ((offsets**2).sum(-1, keepdims=True) + 0.25) ** 1.5
+    return split_dataset(particles, forces.sum(2), 2048)

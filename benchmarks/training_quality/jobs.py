@@ -29,7 +29,7 @@ def create_trainer(workload_name, optimizer_name, run_count):
 
 
 def list_tuned_names(trainer, start):
-    shapes = jax.eval_shape(trainer.workload.init_params, 0, trainer.dataset)
+    shapes, _ = jax.eval_shape(trainer.workload.init_variables, 0, trainer.dataset)
     is_table = [is_embedding(path) for path, _ in jax.tree.leaves_with_path(shapes)]
     unused_names = () if any(is_table) and not all(is_table) else ("embedding_multiplier",)
     return [name for name in GRIDS if name in start and name not in unused_names]

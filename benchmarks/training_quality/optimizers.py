@@ -103,13 +103,13 @@ def create_prodigy(step_count):
 
 
 def create_schedule_free(step_count):
-    """Use the default learning rate of `optax.contrib.schedule_free_adamw`, with 5% warm-up."""
+    """Use the setting that won AlgoPerf's self-tuning track."""
 
     def compute_learning_rate(k):
-        return 0.0025 * jnp.minimum((k + 1) / (0.05 * step_count), 1)
+        return 0.0025 * jnp.minimum((k + 1) / (0.02 * step_count), 1)
 
-    adamw = optax.adamw(compute_learning_rate, b1=0.0, weight_decay=0.0)
-    return optax.contrib.schedule_free(adamw, compute_learning_rate)
+    adamw = optax.adamw(compute_learning_rate, b1=0.0, b2=0.9955, weight_decay=0.0812)
+    return optax.contrib.schedule_free(adamw, compute_learning_rate, b1=0.9)
 
 
 PRECISION_OPTIONS = {

@@ -43,8 +43,9 @@ class Trainer:
 
     def _init_runs(self, settings, seeds, step_count, dataset):
         def init_run(_, inputs):
-            params = optax.tree.cast(workload.init_params(inputs[1], dataset), self.param_dtype)
-            return params, self.create_optimizer(step_count, **inputs[0]).init(params)
+            params, variables = workload.init_variables(inputs[1], dataset)
+            params = optax.tree.cast(params, self.param_dtype)
+            return params, self.create_optimizer(step_count, **inputs[0]).init(params), variables
 
         workload, inputs = self.workload, (settings, seeds)
         shapes = jax.eval_shape(init_run, None, jax.tree.map(lambda x: x[0], inputs))
@@ -56,28 +57,29 @@ class Trainer:
 
     def _train_chunk(self, carry, settings, indices, step_count, dataset):
         def train_step(carry, inputs):
-            (params, state), (settings, indices) = carry, inputs
+            (params, state, variables), (settings, indices) = carry, inputs
             batch = jax.tree.map(lambda x: x[indices], dataset.train)
-            grads = jax.grad(self.workload.compute_loss)(params, batch, dataset)
+            compute_grads = jax.grad(self.workload.compute_loss, has_aux=True)
+            grads, variables = compute_grads(params, variables, batch, dataset)
             optimizer = self.create_optimizer(step_count, **settings)
             updates, state = optimizer.update(grads, state, params)
-            return optax.apply_updates(params, updates), state
+            return optax.apply_updates(params, updates), state, variables
 
         step = self._map_runs(train_step, (self.carry_axes, 0), self.carry_axes)
         return jax.lax.scan(lambda c, i: (step(c, (settings, i)), None), carry, indices)[0]
 
     def _evaluate_runs(self, carry, settings, dataset):
         def evaluate_run(carry, _):
-            params = gx.eval_params(*carry)
+            params = gx.eval_params(*carry[:2])
             size = math.gcd(len(dataset.held_out[0]), self.workload.batch_size)
             batches = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), dataset.held_out)
-            compute_loss = functools.partial(self.workload.compute_loss, params, dataset=dataset)
-            return jax.lax.map(compute_loss, batches).mean()
+            compute_loss = functools.partial(self.workload.compute_loss, params, carry[2])
+            return jax.lax.map(lambda x: compute_loss(x, dataset, False)[0], batches).mean()
 
         return self._map_runs(evaluate_run, (self.carry_axes, 0))(carry, settings)
 
     def iterate_chunks(self, runs, step_count):
-        """Yield a `(params, state)` after each chunk, and the held-out losses at the end."""
+        """Yield a `(params, state, variables)` after each chunk, and the held-out losses at the end."""
         settings, seeds = zip(*runs, *runs[-1:] * (self.run_count - len(runs)), strict=True)
         settings = jax.device_put(jax.tree.map(lambda *values: np.float32(values), *settings))
         shape = len(self.dataset.train[0]), self.workload.batch_size, step_count
