@@ -79,7 +79,7 @@ class Trainer:
         return self._map_runs(evaluate_run, (self.carry_axes, 0))(carry, settings)
 
     def iterate_chunks(self, runs, step_count):
-        """Yield a `(params, state, variables)` after each chunk, and the held-out losses at the end."""
+        """Yield `(params, state, variables)` after each chunk, then the held-out losses."""
         settings, seeds = zip(*runs, *runs[-1:] * (self.run_count - len(runs)), strict=True)
         settings = jax.device_put(jax.tree.map(lambda *values: np.float32(values), *settings))
         shape = len(self.dataset.train[0]), self.workload.batch_size, step_count
