@@ -7,10 +7,18 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gsgd_optax.core.state import evaluate_schedule
-from gsgd_optax.core.tree_math import AxisName, compare_vectors, select
-from gsgd_optax.core.trees import Tree
-from gsgd_optax.core.validation import Range, Scalar, ScalarOrSchedule, check_decay, check_positive
+from gsgd_optax.extend import (
+    AxisName,
+    Range,
+    Scalar,
+    ScalarOrSchedule,
+    Tree,
+    check_decay,
+    check_positive,
+    evaluate_schedule,
+    select,
+)
+from gsgd_optax.policies.vectors import compare_vectors
 from gsgd_optax.stages.rules import MomentumRule
 
 __all__ = ["chambolle_dossal", "fista", "restart", "strongly_convex", "sutskever"]

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import inspect
 from pathlib import Path
 
 import gsgd_optax as gx
@@ -19,7 +20,9 @@ LAYERS = [
     {"stages"},
     {"extend"},
     {"matrix"},
-    {"core", "precision", "extras"},
+    {"builders"},
+    {"precision"},
+    {"core", "extras"},
 ]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in ROOT.rglob("*.py")
@@ -65,8 +68,13 @@ def test_imports_point_down_the_layers_with_no_cycle():
     assert len(list(graphlib.TopologicalSorter(GRAPH).static_order())) == len(MODULES)
 
 
-def test_built_in_stages_use_only_the_public_extension_api():
-    assert get_imported_packages("stages") == {"stages", "matrix", "extend"}
+def test_built_in_stages_and_policies_use_only_the_public_extension_api():
+    assert get_imported_packages("stages") == {"stages", "extend"}
+    assert get_imported_packages("policies") == {"policies", "stages", "extend"}
+    assert get_imported_packages("momentum") == {"policies", "stages", "extend"}
+    public = {name: x for name, x in vars(gx.extend).items() if not name.startswith("__")}
+    assert sorted(public) == sorted(gx.extend.__all__)
+    assert not any(map(inspect.ismodule, public.values()))
 
 
 def test_training_knows_no_stage():

@@ -13,7 +13,7 @@ from jax.extend.mlir.dialects import sdy
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from gsgd_optax.core.trees import Tree, format_path, index_by_path, is_key
+from gsgd_optax.core.trees import Tree, cast_to_context_mesh, format_path, index_by_path, is_key
 
 
 @functools.partial(jax.jit, static_argnames="dtype")
@@ -24,6 +24,7 @@ def full_like(leaf: jax.Array, value: Any, dtype: Any) -> jax.Array:
 
 
 def zeros_like(tree: Tree) -> Tree:
+    """Zeros with the sharding of each leaf, also under `jit`."""
     return jax.tree.map(lambda leaf: full_like(leaf, 0, leaf.dtype), tree)
 
 
@@ -96,9 +97,9 @@ def use_auto_axes(tree: Tree) -> Any:
     return jax.sharding.use_abstract_mesh(make_axes_auto(mesh))
 
 
-def cast_to_mesh_of(tree: Tree, like: Tree) -> Tree:
+def cast_to_mesh_of(tree: Tree, like: Tree, mesh: Any = None) -> Tree:
     """Leave `use_auto_axes`: give each array the explicit sharding that it has in `like`."""
-    mesh = get_mesh(like)
+    mesh = get_mesh(like) if mesh is None else mesh
     if not mesh.explicit_axes:
         return tree
     with jax.sharding.use_abstract_mesh(mesh):
@@ -110,16 +111,14 @@ def cast_to_mesh_of(tree: Tree, like: Tree) -> Tree:
 def with_auto_axes(function: Callable[..., Any], like: Tree) -> Callable[..., Any]:
     """Let the compiler partition a function that explicit sharding rules would find ambiguous.
 
-    The result is sharded `like` the tree given, and the first argument tells the mesh.
+    The result is sharded `like` the tree given, and the arguments tell the mesh.
     """
 
     def run_partitioned(*args: Any) -> Any:
-        mesh = jax.typeof(args[0]).sharding.mesh
-        if not mesh.explicit_axes:
-            return function(*args)
-        specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, like)
-        with jax.sharding.use_abstract_mesh(mesh):
-            return jax.sharding.auto_axes(function, out_sharding=specs)(*args)
+        mesh = get_mesh(args)
+        with use_auto_axes(args):
+            result = function(*cast_to_context_mesh(args))
+        return cast_to_mesh_of(result, like, mesh)
 
     return run_partitioned
 

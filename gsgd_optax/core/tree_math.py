@@ -1,12 +1,12 @@
 """Norms and inner products of pytrees, at any scale and across devices."""
 
 import functools
-import itertools
 from collections.abc import Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
 
 from gsgd_optax.core import sharding, trees
@@ -59,6 +59,7 @@ def average_over_replicas(
 
 
 def sum_tree(tree: Tree, axis_name: AxisName = None) -> jax.Array:
+    """The sum of all elements, and of all shards along the `shard_map` axis `axis_name`."""
     sums = [
         _reduce_across_shards(lax.psum, jnp.sum(leaf), axis_name) for leaf in jax.tree.leaves(tree)
     ]
@@ -96,71 +97,29 @@ def normalize_tree(tree: Tree, axis_name: AxisName = None) -> tuple[jax.Array, T
     return _normalize_by_max_abs(tree, _compute_max_abs(tree, axis_name), axis_name)
 
 
-def compute_norm(tree: Tree, axis_name: AxisName = None) -> jax.Array:
-    """‖tree‖ at any scale, in two passes and with no branch."""
-    return normalize_tree(tree, axis_name)[0]
-
-
-def compute_distance(a: Tree, b: Tree, axis_name: AxisName = None) -> jax.Array:
-    """‖a − b‖. Each pass has its own difference, since XLA would store a shared one."""
-    return _normalize_by_max_abs(
-        subtract(a, b), _compute_max_abs(subtract(b, a), axis_name), axis_name
-    )[0]
-
-
 def _is_in_range(square: jax.Array) -> jax.Array:
     """Whether a sum of squares has not overflowed, and has lost nothing visible to underflow."""
     info = jnp.finfo(square.dtype)
     return (square > float(info.tiny) ** 0.5) & (square < float(info.max))
 
 
-def _subtract_optional(a: Tree, b: Tree) -> Tree:
-    return a if b is None else subtract(a, b)
+def compute_norm(tree: Tree, axis_name: AxisName = None, *, origin: Tree = None) -> jax.Array:
+    """‖tree − origin‖ at any scale: in one pass, and in two more if its square is out of range."""
 
+    def subtract_origin(sign: int = 1) -> Tree:
+        return tree if origin is None else optax.tree.sub(*(tree, origin)[::sign])
 
-def compute_fast_norm(tree: Tree, axis_name: AxisName = None, *, origin: Tree = None) -> jax.Array:
-    """‖tree − origin‖ in one pass, and in two more only if its square is out of range."""
-    vector = _subtract_optional(tree, origin)
-    square = dot(vector, vector, axis_name)
+    square = sum_tree(jax.tree.map(trees.abs_sq, subtract_origin()), axis_name)
     is_in_range = _is_in_range(square)
 
     def compute_scaled_norm() -> jax.Array:
-        norm = (
-            compute_norm(tree, axis_name)
-            if origin is None
-            else compute_distance(tree, origin, axis_name)
-        )
-        return norm.astype(square.dtype)
+        # Each pass has its own difference, since XLA would store a shared one.
+        max_abs = _compute_max_abs(subtract_origin(-1), axis_name)
+        return _normalize_by_max_abs(subtract_origin(), max_abs, axis_name)[0].astype(square.dtype)
 
     return lax.cond(
         is_in_range, lambda: jnp.sqrt(jnp.where(is_in_range, square, 1)), compute_scaled_norm
     )
-
-
-def compare_vectors(
-    a: Tree, b: Tree, axis_name: AxisName = None, *, origins: tuple[Tree, Tree] = (None, None)
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The norms of a − origins[0] and b − origins[1], and their cosine, at any scale."""
-    pairs = list(zip((a, b), origins, strict=True))
-    squares = [dot(x, x, axis_name) for x in itertools.starmap(_subtract_optional, pairs)]
-    # The reversed differences have the same product. XLA would store a shared difference.
-    factors = (a, b) if origins[0] is None else map(subtract, origins, (a, b))
-    product = dot(*factors, axis_name)  # type: ignore[call-arg]
-    is_in_range = _is_in_range(squares[0]) & _is_in_range(squares[1])
-
-    def compare_unscaled() -> tuple[jax.Array, ...]:
-        a_norm, b_norm = (jnp.sqrt(jnp.where(is_in_range, square, 1)) for square in squares)
-        return a_norm, b_norm, product / (a_norm * b_norm)
-
-    def compare_scaled() -> tuple[jax.Array, ...]:
-        norms = [compute_fast_norm(x, axis_name, origin=origin) for x, origin in pairs]
-        a_unit, b_unit = (
-            trees.divide(_subtract_optional(*pair), jnp.where(norm > 0, norm, 1))
-            for pair, norm in zip(pairs, norms, strict=True)
-        )
-        return *norms, dot(a_unit, b_unit, axis_name)
-
-    return lax.cond(is_in_range, compare_unscaled, compare_scaled)
 
 
 def divide_safely(numerator: Any, denominator: jax.Array, otherwise: Any) -> jax.Array:
@@ -169,42 +128,10 @@ def divide_safely(numerator: Any, denominator: jax.Array, otherwise: Any) -> jax
     return jnp.where(usable, numerator / jnp.where(usable, denominator, 1), otherwise)
 
 
-def clip_learning_rate(
-    alpha: jax.Array, params: Tree, direction: Tree, axis_name: AxisName
-) -> jax.Array:
-    """Cut `alpha` to a step of the weights' norm if its step is over 10,000 times that norm."""
-    unit_rate = divide_safely(
-        jnp.maximum(compute_fast_norm(params, axis_name), 1),
-        compute_fast_norm(direction, axis_name),
-        jnp.inf,
-    )
-    return jnp.where(alpha > 1e4 * unit_rate, unit_rate, alpha)
-
-
-def subtract(a: Tree, b: Tree) -> Tree:
-    return jax.tree.map(jnp.subtract, a, b)
-
-
-def multiply(a: Tree, b: Tree) -> Tree:
-    return jax.tree.map(jnp.multiply, a, b)
-
-
 def select(condition: jax.Array, a: Tree, b: Tree) -> Tree:
+    """`a` where `condition` holds and else `b`, with the sharding of `a`."""
+
     def select_leaf(x: jax.Array, y: jax.Array) -> jax.Array:
         return sharding.with_auto_axes(lambda x, y, c: jnp.where(c, x, y), like=x)(x, y, condition)
 
     return jax.tree.map(select_leaf, a, b)
-
-
-def compute_leaf_norm(x: jax.Array) -> jax.Array:
-    """‖x‖ in one pass. Unlike `compute_norm`, its squares can overflow, from a norm of 1e19."""
-    square = jnp.sum(trees.abs_sq(x))
-    return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
-
-
-def overwrite(old: Tree, new: Tree, magnitude: jax.Array) -> Tree:
-    """`new`, made to wait for a scalar that is never negative and was computed from `old`.
-
-    XLA can then write it into the buffers of `old`, which it would otherwise copy first.
-    """
-    return select(magnitude < 0, old, new)

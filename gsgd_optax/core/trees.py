@@ -87,6 +87,7 @@ def fill_missing_leaves(preferred: Tree, fallback: Tree) -> Tree:
 
 
 def abs_sq(x: jax.Array) -> jax.Array:
+    """|x|², which is real."""
     return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x
 
 
@@ -103,10 +104,12 @@ def get_path(keys: jax.tree_util.KeyPath) -> Path:
 
 
 def index_by_path(tree: Tree, is_leaf: Callable[[Any], bool] | None = None) -> dict[Path, Any]:
+    """The leaves by their paths, which are tuples of strings."""
     return {get_path(keys): x for keys, x in jax.tree.leaves_with_path(tree, is_leaf=is_leaf)}
 
 
 def format_path(path: Path) -> str:
+    """A path as an error message shows it."""
     return "/".join(path) or "<root>"
 
 

@@ -2,14 +2,16 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping, Set
+from types import MappingProxyType
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
 
-from gsgd_optax.core import sharding, trees
+from gsgd_optax.core import sharding, tree_math, trees
 from gsgd_optax.core.trees import Tree
+from gsgd_optax.core.validation import Scalar
 
 OPEN_CHAIN_MESSAGE = (
     "These updates come from a chain of gsgd stages that is still open. End the stages with "
@@ -24,6 +26,34 @@ class DeferredTerm(abc.ABC):
 
     @abc.abstractmethod
     def resolve_term(self, context: "UpdateContext") -> Tree: ...
+
+
+class Step(NamedTuple):
+    r"""What `lr_schedule` passes to the functions of `add_step_term` and `map_step`.
+
+    Attributes:
+        learning_rate: $\alpha_k$, after the policy.
+        params: $W_k$.
+        direction: $T(w \odot m)$.
+        value: The step so far, which starts as $-\alpha_k\,T(w \odot m)$.
+        count: $k$.
+        context: The context after all stages.
+    """
+
+    learning_rate: Scalar
+    params: Tree
+    direction: Tree
+    value: Tree
+    count: jax.Array  # type: ignore[assignment]
+    context: "UpdateContext"
+
+
+class StepRule(NamedTuple):
+    """A function from a `Step` to its new value. See `stages/step.py` for the phases."""
+
+    stage_name: str
+    phase: str
+    function: Callable[[Step], Tree]
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -63,13 +93,11 @@ class UpdateContext:
     direction: Tree = None  # T(w⊙m), once a direction transform has run.
     heavy_ball: Any = None
     leaf_scales: Tree = None  # The factor c in the direction, which broadcasts to each leaf.
-    weight_decay: Any = None
-    quadratic_decay: Callable[[Tree, Any, Any], Tree] | None = None  # (direction, α, k) -> D.
-    prox: Callable[[Tree, Any], Tree] | None = None
-    extra_args: dict[str, Any] = dataclasses.field(default_factory=dict)
+    step_rules: tuple[StepRule, ...] = ()
+    extra_args: Mapping[str, Any] = dataclasses.field(default_factory=lambda: MappingProxyType({}))
     stage_names: tuple[str, ...] = ()  # The stages so far. The last one is running.
-    writers: dict[str, str] = dataclasses.field(default_factory=dict)
-    read_terms: set[str] = dataclasses.field(default_factory=set)
+    writers: Mapping[str, str] = dataclasses.field(default_factory=lambda: MappingProxyType({}))
+    read_terms: Set[str] = frozenset()
     layout: Any = None  # The StackLayout of g and the terms, if they are stacked.
 
     @classmethod
@@ -111,7 +139,7 @@ class UpdateContext:
                     f"{self.stage_name} writes {name}, which {self.writers[name]} has already "
                     "written: remove one of the two."
                 )
-        writers = self.writers | dict.fromkeys(terms, self.stage_name)
+        writers = MappingProxyType({**self.writers, **dict.fromkeys(terms, self.stage_name)})
         return dataclasses.replace(self.replace(**terms), writers=writers)
 
     def replace(self, **terms: Any) -> "UpdateContext":
@@ -126,8 +154,30 @@ class UpdateContext:
 
     def write_direction(self, direction: Tree) -> "UpdateContext":
         r"""Return a context whose direction, $w \odot m$ at first, is replaced."""
-        writers = {"direction": self.stage_name} | self.writers
+        writers = MappingProxyType({"direction": self.stage_name, **self.writers})
         return dataclasses.replace(self, direction=direction, writers=writers)
+
+    def add_step_term(
+        self, term: Callable[[Step], Tree], *, has_momentum: bool = True
+    ) -> "UpdateContext":
+        """Return a context whose step also holds `term(step)`, which may be None at a leaf.
+
+        With `has_momentum=False` the term is added to the finished step, so that `heavy_ball` does
+        not repeat it.
+        """
+
+        def add_term(step: Step) -> Tree:
+            return jax.tree.map(lambda s, x: s if x is None else s + x, step.value, term(step))
+
+        return self._add_step_rule("descent" if has_momentum else "finished", add_term)
+
+    def map_step(self, function: Callable[[Step], Tree]) -> "UpdateContext":
+        """Return a context whose step, with its terms and momentum, becomes `function(step)`."""
+        return self._add_step_rule("map", function)
+
+    def _add_step_rule(self, phase: str, function: Callable[[Step], Tree]) -> "UpdateContext":
+        rule = StepRule(self.stage_name, phase, function)
+        return dataclasses.replace(self, step_rules=(*self.step_rules, rule))
 
     def require(self, term: str) -> Tree:
         """Return `params`, `v`, `m` or `mean`, or raise an error that says how to provide it."""
@@ -141,7 +191,8 @@ class UpdateContext:
                 f"{self.stage_name} needs {term}: add gx.{_EXAMPLE_WRITERS[term]}() or another "
                 f"stage that writes it, or move that stage before {self.stage_name}."
             )
-        self.read_terms.add(term)
+        if isinstance(self.read_terms, set):  # Inside a stage.
+            self.read_terms.add(term)
         return getattr(self, term)
 
     def get_direction(self) -> Tree:
@@ -162,6 +213,45 @@ class UpdateContext:
         """A flag for each weight, from None, a prefix tree of booleans or a function of params."""
         params = self.input_grads if self.input_params is None else self.input_params
         return trees.broadcast_mask(mask, params, self.g)
+
+    def get_point(self, keyword: str = "grad_point") -> Tree:
+        """Where $g$ was taken: the extra argument `keyword`, or else the caller's own params."""
+        params = self.require("params")
+        if self.extra_args.get(keyword) is not None:
+            # A partition hides the other groups' params, but passes extra arguments unmasked.
+            point = trees.index_by_path(self.extra_args[keyword])
+            return jax.tree.map_with_path(
+                lambda keys, p: trees.cast(point[trees.get_path(keys)], p.dtype), params
+            )
+        if self.heavy_ball is not None and self.heavy_ball.is_at_lookahead:
+            return jax.tree.map(jnp.add, params, self.heavy_ball.compute_offset())
+        return params
+
+    def compute_loss(self, weights: Tree, *args: Any, **kwargs: Any) -> jax.Array:
+        """The extra argument `value_fn` at `weights`, with the leaves that they lack held fixed."""
+        if self.extra_args.get("value_fn") is None:
+            raise ValueError(
+                f"{self.stage_name} needs value_fn: call update(grads, state, params, "
+                "value_fn=...), or use gx.fit, which passes it."
+            )
+        point, own = self.extra_args.get("grad_point"), trees.index_by_path(weights)
+        params = jax.tree.map_with_path(
+            lambda keys, x: own.get(trees.get_path(keys), x),
+            self.input_params if point is None else point,
+        )
+        return self.extra_args["value_fn"](params, *args, **kwargs)
+
+    def multiply_hessian(self, vector: Tree, axis_name: tree_math.AxisName = None) -> Tree:
+        """$Hv$ for the Hessian of `value_fn`, averaged over the replicas that share $g$."""
+        if self.layout is not None:
+            raise ValueError(f"{self.stage_name} needs the Hessian: move it out of eigenbasis.")
+        point, norm = self.get_point(), tree_math.compute_norm(self.g, axis_name)
+        vector = jax.tree.map(lambda x, p: x.astype(p.dtype), vector, point)
+        grad_fn = jax.grad(
+            lambda x: tree_math.average_over_replicas(self.compute_loss(x), norm, axis_name)
+        )
+        product = jax.tree.map(jnp.conj, jax.jvp(grad_fn, (point,), (vector,))[1])
+        return tree_math.average_over_replicas(product, norm, axis_name)
 
     def make_updates(self, steps: Tree) -> Tree:
         """Close the chain: optax updates with the structure, dtypes and sharding of the params."""

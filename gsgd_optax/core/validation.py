@@ -4,9 +4,9 @@ import functools
 import inspect
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeAlias, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,19 @@ import optax
 
 Scalar = Any  # A Python number, or a scalar array that may be traced.
 ScalarOrSchedule = Any  # ... or a function from the step k to one.
+Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_STATIC_NAMES = (
+    "mask",
+    "weight_decay_mask",
+    "policy",
+    "roles",
+    "mu_dtype",
+    "state_dtype",
+    "residual_bits",
+)
 
 
 @dataclass(frozen=True)
@@ -64,10 +74,10 @@ check_decay = Range(0, 1)
 check_fraction = Range(0, 1, high_open=False)
 check_nonnegative = Range(0)
 check_positive = Range(0, low_open=True)
-check_finite = Range(-math.inf, low_open=True)
 
 
 def check_count(minimum: int = 1, /, **arguments: Any) -> None:
+    """Raise unless each argument is an integer of at least `minimum`."""
     for name, value in arguments.items():
         if isinstance(value, bool) or not isinstance(value, numbers.Integral):
             raise TypeError(f"{name} must be an integer of at least {minimum}, got {value!r}")
@@ -76,6 +86,7 @@ def check_count(minimum: int = 1, /, **arguments: Any) -> None:
 
 
 def check_signature(name: str, function: Callable[..., Any], *arguments: str) -> None:
+    """Raise unless `function` can be called with these positional `arguments`."""
     try:
         inspect.signature(function).bind(*arguments)
     except TypeError:
@@ -99,47 +110,40 @@ def as_optimizer(tx: Any, name: str = "optimizer") -> optax.GradientTransformati
     return optax.with_extra_args_support(tx)
 
 
-def _is_static(name: str) -> bool:
-    """Whether an argument fixes the computation's structure, so that it cannot be traced."""
-    suffixes = ("mask", "dtype", "_size", "_steps", "_bits", "_numbers", "_to_factor", "_fn")
-    names = (
-        "policy",
-        "prox",
-        "memory",
-        "rank",
-        "roles",
-        "bounds",
-        "dtype_momentum",
-        "refresh_interval",
-    )
-    return name != "total_steps" and (name.endswith(suffixes) or name in names)
-
-
 @dataclass(frozen=True)
 class _Static:
     value: Any
 
 
-class _Signature(inspect.Signature):
-    def bind(self, /, *args: Any, **kwargs: Any) -> inspect.BoundArguments:
-        bound = super().bind(*args, **kwargs)
-        bound.apply_defaults()
-        for name in filter(_is_static, list(bound.arguments)):
-            bound.arguments[name] = _Static(bound.arguments[name])
-        return bound
-
-
-def injectable(factory: Callable[P, R]) -> Callable[P, R]:
+@overload
+def injectable(factory: Callable[P, R], /) -> Callable[P, R]: ...
+@overload
+def injectable(*, static: Sequence[str]) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+def injectable(factory: Any = None, /, *, static: Sequence[str] = ()) -> Any:
     """Make a factory right under `optax.inject_hyperparams` without `static_args`.
 
-    optax calls every callable argument as a schedule, masks, policies and dtypes included. It
-    reads the arguments through `Signature.bind`, so this signature returns those boxed.
+    optax traces every number and calls every callable as a schedule. It passes on unchanged the
+    arguments declared with `@injectable(static=[...])`, and those named `mask`, `policy`, `roles`,
+    `weight_decay_mask`, `mu_dtype`, `state_dtype` and `residual_bits`.
     """
+    if factory is None:
+        return functools.partial(injectable, static=static)
+    parameters = inspect.signature(factory).parameters
+    if not parameters.keys() >= set(static):
+        raise ValueError(f"static must be a list of names from {list(parameters)}, got {static!r}")
+
+    class BoxingSignature(inspect.Signature):  # optax reads the arguments through `bind`.
+        def bind(self, /, *args: Any, **kwargs: Any) -> inspect.BoundArguments:
+            bound = super().bind(*args, **kwargs)
+            bound.apply_defaults()
+            for name in bound.arguments.keys() & {*static, *_STATIC_NAMES}:
+                bound.arguments[name] = _Static(bound.arguments[name])
+            return bound
 
     @functools.wraps(factory)
-    def call_unboxed(*args: Any, **kwargs: Any) -> R:
-        unboxed: Any = {k: v.value if isinstance(v, _Static) else v for k, v in kwargs.items()}
+    def call_unboxed(*args: Any, **kwargs: Any) -> Any:
+        unboxed = {k: v.value if isinstance(v, _Static) else v for k, v in kwargs.items()}
         return factory(*args, **unboxed)
 
-    call_unboxed.__signature__ = _Signature.from_callable(factory)  # type: ignore[attr-defined]
+    call_unboxed.__signature__ = BoxingSignature.from_callable(factory)  # type: ignore[attr-defined]
     return call_unboxed

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from gsgd_optax.core import sharding, trees
 from gsgd_optax.core.trees import Tree
-from gsgd_optax.matrix.products import call_rounded
 from gsgd_optax.matrix.stack_plan import StackPlan
 
 _ANY = PartitionSpec.UNCONSTRAINED
@@ -92,6 +92,17 @@ def choose_layout(plan: StackPlan, arrays: Tree) -> MeshLayout | None:
         for x in subsets
     )
     return min(layouts, key=estimate_work)
+
+
+def call_rounded(function: Callable[..., Any], dtype: Any, *operands: Any) -> Any:
+    """`function(*operands)`. An accelerator passes float32 operands in `dtype`, if there is one."""
+    if dtype is None or any(x.dtype != jnp.float32 for x in jax.tree.leaves(operands)):
+        return function(*operands)
+
+    def call_in_dtype(*operands: Any) -> Any:
+        return optax.tree.cast(function(*optax.tree.cast(operands, dtype)), jnp.float32)
+
+    return jax.lax.platform_dependent(*operands, cpu=function, default=call_in_dtype)
 
 
 def _resize_stack(x: jax.Array, count: int) -> jax.Array:

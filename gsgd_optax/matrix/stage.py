@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from gsgd_optax.builders.accessor import StateAccessor
+from gsgd_optax.builders.stage import StackableStage, make_stage, make_stateless_stage
 from gsgd_optax.core import sharding, trees
-from gsgd_optax.core.stage import StackableStage, Transformation, make_stage, make_stateless_stage
-from gsgd_optax.core.state import StateAccessor
 from gsgd_optax.core.trees import Tree
 from gsgd_optax.core.update_context import DeferredTerm, UpdateContext
-from gsgd_optax.core.validation import ScalarOrSchedule
+from gsgd_optax.core.validation import ScalarOrSchedule, Transformation
 from gsgd_optax.matrix.param_role import KINDS
 from gsgd_optax.matrix.stack_layout import StackLayout
 

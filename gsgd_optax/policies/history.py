@@ -6,23 +6,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gsgd_optax.core.sharding import zeros_like
-from gsgd_optax.core.tree_math import (
+from gsgd_optax.extend import (
     AxisName,
-    clip_learning_rate,
-    compare_vectors,
-    compute_fast_norm,
-    divide_safely,
-    overwrite,
-)
-from gsgd_optax.core.trees import Tree
-from gsgd_optax.core.validation import (
     Scalar,
+    Tree,
     check_count,
     check_fraction,
     check_nonnegative,
     check_positive,
+    compute_norm,
+    divide_safely,
+    zeros_like,
 )
+from gsgd_optax.policies.vectors import clip_learning_rate, compare_vectors, overwrite
 from gsgd_optax.stages.rules import Policy
 
 
@@ -81,7 +77,7 @@ def adagrad_norm(eps: Scalar = 0.0, *, axis_name: AxisName = None) -> Policy:
     check_nonnegative.constant(eps=eps)
 
     def update(k: Any, alpha0: Any, params: Tree, grad: Tree, root: Any, **_: Any) -> Any:
-        root = jnp.hypot(root, compute_fast_norm(grad, axis_name))
+        root = jnp.hypot(root, compute_norm(grad, axis_name))
         return divide_safely(alpha0, jnp.hypot(root, eps**0.5), 0), root
 
     return Policy(lambda _: 0.0, update)
@@ -108,13 +104,11 @@ def dog(first_move: Scalar = 1e-6, *, axis_name: AxisName = None) -> Policy:
             k == 0,
             lambda: (
                 jax.tree.map(jnp.add, origin, params),  # It starts at zero. A sum is in place.
-                (first_move * (1 + compute_fast_norm(params, axis_name))).astype(k.dtype),
+                (first_move * (1 + compute_norm(params, axis_name))).astype(k.dtype),
             ),
             lambda: (origin, max_distance),
         )
-        max_distance = jnp.maximum(
-            max_distance, compute_fast_norm(params, axis_name, origin=origin)
-        )
+        max_distance = jnp.maximum(max_distance, compute_norm(params, axis_name, origin=origin))
         alpha, root = adagrad.update(k, alpha0 * max_distance, params, grad, root)
         return alpha, (origin, max_distance, root)
 

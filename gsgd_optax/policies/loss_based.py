@@ -5,18 +5,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gsgd_optax.core.tree_math import (
+from gsgd_optax.extend import (
     AxisName,
+    Range,
+    Scalar,
+    Tree,
     average_over_replicas,
-    clip_learning_rate,
-    compute_fast_norm,
+    compute_norm,
     divide_safely,
     dot,
-    multiply,
     normalize_tree,
 )
-from gsgd_optax.core.trees import Tree
-from gsgd_optax.core.validation import Scalar, check_finite
+from gsgd_optax.policies.vectors import clip_learning_rate, multiply
 from gsgd_optax.stages.rules import Policy
 
 
@@ -45,7 +45,7 @@ def polyak(f_min: Scalar = 0.0, *, axis_name: AxisName = None) -> Policy:
         >>> print(opt.update(4.0, opt.init(1.0), 1.0, value=2.0)[0])
         -0.5000
     """
-    check_finite.constant(f_min=f_min)
+    Range(-jnp.inf, low_open=True).constant(f_min=f_min)
 
     def update(k: Any, alpha0: Any, params: Tree, grad: Tree, state: Any, **extra: Any) -> Any:
         value = jnp.asarray(_require_extra_arg(extra, "value", "polyak"), alpha0.dtype)
@@ -53,13 +53,11 @@ def polyak(f_min: Scalar = 0.0, *, axis_name: AxisName = None) -> Policy:
             direction_norm, unit = normalize_tree(extra["direction"], axis_name)
             length = jnp.sqrt(direction_norm) * jnp.sqrt(jnp.maximum(dot(grad, unit, axis_name), 0))
         else:
-            length = compute_fast_norm(
-                multiply(jax.tree.map(jnp.sqrt, extra["w"]), grad), axis_name
-            )
+            length = compute_norm(multiply(jax.tree.map(jnp.sqrt, extra["w"]), grad), axis_name)
         gap = jnp.maximum(average_over_replicas(value, length) - f_min, 0)
         # The barrier stops XLA from rewriting a / b / b as a / b², which can overflow.
-        once = jax.lax.optimization_barrier(divide_safely(gap, length, 0))
-        return jnp.minimum(divide_safely(once, length, 0), alpha0), state
+        quotient = jax.lax.optimization_barrier(divide_safely(gap, length, 0))
+        return jnp.minimum(divide_safely(quotient, length, 0), alpha0), state
 
     return Policy(lambda _: (), update)
 
@@ -78,21 +76,14 @@ def cauchy(*, axis_name: AxisName = None) -> Policy:
     """
 
     def update(k: Any, alpha0: Any, params: Tree, grad: Tree, state: Any, **extra: Any) -> Any:
-        value_fn, point = _require_extra_arg(extra, "value_fn", "cauchy"), extra["grad_point"]
+        _require_extra_arg(extra, "value_fn", "cauchy")
         direction = extra["direction"]
         if not extra["is_direction_transformed"]:
             direction = multiply(extra["w"], grad)
         length, unit = normalize_tree(direction, axis_name)
-        unit = jax.tree.map(lambda u, p: u.astype(p.dtype), unit, point)
-        grad_fn = jax.grad(
-            lambda weights: average_over_replicas(value_fn(weights), length, axis_name)
-        )
-        hessian_product = jax.tree.map(jnp.conj, jax.jvp(grad_fn, (point,), (unit,))[1])
-        hessian_product = average_over_replicas(hessian_product, length, axis_name)
+        hessian_product = extra["multiply_hessian"](unit, axis_name)
         curvature = dot(unit, hessian_product, axis_name)
-        curvature = jnp.where(
-            curvature > 0, curvature, compute_fast_norm(hessian_product, axis_name)
-        )
+        curvature = jnp.where(curvature > 0, curvature, compute_norm(hessian_product, axis_name))
         slope = jax.lax.optimization_barrier(divide_safely(dot(grad, unit, axis_name), length, 0))
         fallback = clip_learning_rate(alpha0, params, direction, axis_name)
         return jnp.maximum(divide_safely(slope, curvature, fallback), 0), state

@@ -4,28 +4,27 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from gsgd_optax.core import sharding
-from gsgd_optax.core.state import evaluate_schedule
-from gsgd_optax.core.tree_math import (
+from gsgd_optax.extend import (
     AxisName,
-    divide_safely,
-    dot,
-    multiply,
-    normalize_tree,
-    select,
-    subtract,
-    sum_tree,
-)
-from gsgd_optax.core.trees import Tree
-from gsgd_optax.core.validation import (
     Scalar,
     ScalarOrSchedule,
+    Tree,
     check_decay,
     check_nonnegative,
     check_positive,
+    divide_safely,
+    dot,
+    evaluate_schedule,
+    normalize_tree,
+    require_whole_arrays,
+    select,
+    sum_tree,
+    zeros_like,
 )
 from gsgd_optax.policies.sampling import subsample_tree
+from gsgd_optax.policies.vectors import multiply
 from gsgd_optax.stages.rules import Policy
 
 MIN_ESTIMATE = 1e-6
@@ -40,15 +39,6 @@ class BoundedProdigyState(NamedTuple):
     r: Any
     s: Any
     origin: Any
-
-
-def _require_raw_gradient(name: str, extra: dict[str, Any]) -> None:
-    if extra["may_be_direction"]:
-        raise ValueError(
-            f"{name} needs the raw gradient, but no stage before lr_schedule writes w or m, "
-            "so its input may be a direction. Replace combine_moments and the optax transforms "
-            f"after it by gx.map_direction. For plain SGD, use gx.sgd(policy={name}(...))."
-        )
 
 
 def prodigy(
@@ -93,12 +83,11 @@ def prodigy(
         return (
             0.0,
             0.0,
-            sharding.zeros_like(select_entries(params)),
-            sharding.zeros_like(select_entries(params)),
+            zeros_like(select_entries(params)),
+            zeros_like(select_entries(params)),
         )
 
     def update(k: Any, alpha0: Any, params: Tree, grad: Tree, state: Any, **extra: Any) -> Any:
-        _require_raw_gradient("prodigy", extra)
         d, r, s, origin = state
         g, point = select_entries(grad, weighted=True), select_entries(params)
         origin = select(k == 0, point, origin)
@@ -112,14 +101,14 @@ def prodigy(
         )
         d = jnp.where(k == 0, jnp.sqrt(jnp.maximum(start**2 * square, MIN_ESTIMATE**2)), d)
         # r and s are kept divided by d², which leaves their ratio alone and keeps them in range.
-        r = r + alpha0 * dot(g, subtract(origin, point), axis_name)
+        r = r + alpha0 * dot(g, optax.tree.sub(origin, point), axis_name)
         s = jax.tree.map(lambda s, g: s + alpha0 * g, s, g)
-        grown = jnp.maximum(
+        new_estimate = jnp.maximum(
             d, gain * divide_safely(r, sum_tree(jax.tree.map(jnp.abs, s), axis_name), 0)
         )
-        retention = decay * (d / grown) ** 2
-        return alpha0 * grown, (
-            grown,
+        retention = decay * (d / new_estimate) ** 2
+        return alpha0 * new_estimate, (
+            new_estimate,
             retention * r,
             jax.tree.map(lambda s: retention * s, s),
             origin,
@@ -172,8 +161,7 @@ def bounded_prodigy(
         return BoundedProdigyState(0.0, 0.0, 0.0, zeros, zeros)
 
     def update(k: Any, alpha0: Any, params: Tree, grad: Tree, state: Any, **extra: Any) -> Any:
-        _require_raw_gradient("bounded_prodigy", extra)
-        sharding.require_whole_arrays("bounded_prodigy", grad)
+        require_whole_arrays("bounded_prodigy", grad)
         _, g = normalize_tree(subsample_tree(grad, weighted=True, proportional=True))
         point = subsample_tree(params, proportional=True)
         point = jnp.where(jnp.isfinite(point), point, 0)  # Such as an attention mask of -inf.

@@ -5,8 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from gsgd_optax.core import sharding, trees
-from gsgd_optax.core.trees import Tree
+from gsgd_optax.extend import Tree, with_auto_axes
 
 SAMPLE_SIZE = 4096
 PROPORTIONAL_SAMPLE_SIZE = 2048
@@ -38,13 +37,12 @@ def subsample_tree(tree: Tree, weighted: bool = False, proportional: bool = Fals
     leaves = [x for x in jax.tree.leaves(tree) if x.size]
     if not leaves:
         return jnp.zeros(1, jnp.float32)
-    dtype = jnp.dtype(leaves[0].dtype)
-    for x in leaves:
-        dtype = trees.promote_dtypes(dtype, x.dtype)
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = jnp.result_type(*(x.dtype for x in leaves))
 
     def subsample_leaf(x: jax.Array) -> jax.Array:
         strides = _choose_strides(x.shape, proportional)
-        sample = trees.cast(jax.lax.slice(x, (0,) * x.ndim, x.shape, strides).ravel(), dtype)
+        sample = jnp.asarray(jax.lax.slice(x, (0,) * x.ndim, x.shape, strides).ravel(), dtype)
         return sample * (x.size / sample.size) if weighted and sample.size < x.size else sample
 
     def gather_entries(*leaves: jax.Array) -> jax.Array:
@@ -52,4 +50,4 @@ def subsample_tree(tree: Tree, weighted: bool = False, proportional: bool = Fals
         samples = jax.lax.concatenate([subsample_leaf(x) for x in leaves], 0)
         return jax.lax.optimization_barrier(samples)
 
-    return sharding.with_auto_axes(gather_entries, like=0.0)(*leaves)
+    return with_auto_axes(gather_entries, like=0.0)(*leaves)

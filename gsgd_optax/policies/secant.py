@@ -4,20 +4,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from gsgd_optax.core import trees
-from gsgd_optax.core.sharding import zeros_like
-from gsgd_optax.core.tree_math import (
+from gsgd_optax.extend import (
     AxisName,
-    clip_learning_rate,
-    compare_vectors,
-    compute_fast_norm,
+    Tree,
+    check_count,
+    compute_norm,
     divide_safely,
-    overwrite,
     select,
+    zeros_like,
 )
-from gsgd_optax.core.trees import Tree
-from gsgd_optax.core.validation import check_count
+from gsgd_optax.policies.vectors import clip_learning_rate, compare_vectors, overwrite
 from gsgd_optax.stages.rules import Policy
 
 
@@ -38,13 +36,13 @@ class SecantState(NamedTuple):
         s_norm, y_norm, cos = compare_vectors(point, grad, axis_name, origins=origins)
         return divide_safely(s_norm, y_norm, 0), cos
 
-    def guess_rate(
+    def estimate_learning_rate(
         self, is_first: Any, alpha0: Any, params: Tree, step: Tree, axis: AxisName
     ) -> jax.Array:
         """The learning rate while the curvature is unknown: α_0, then ten times the last."""
-        grown = jnp.where(compute_fast_norm(step, axis) > 0, 10 * self.alpha, self.alpha)
+        increased = jnp.where(compute_norm(step, axis) > 0, 10 * self.alpha, self.alpha)
         return clip_learning_rate(
-            jnp.where(is_first | (self.alpha == 0), alpha0, grown), params, step, axis
+            jnp.where(is_first | (self.alpha == 0), alpha0, increased), params, step, axis
         )
 
 
@@ -72,8 +70,10 @@ def barzilai_borwein(variant: int = 1, *, axis_name: AxisName = None) -> Policy:
     ) -> tuple[jax.Array, SecantState]:
         quotient, cos = state.measure_curvature(extra["grad_point"], grad, axis_name)
         alpha = quotient * _get_positive_cosine(cos) ** {1: -1, 2: 1, 3: 0}[variant]
-        guess = state.guess_rate(k == 0, alpha0, params, extra["direction"], axis_name)
-        alpha = jnp.where((k > 0) & (quotient > 0), alpha, guess)
+        fallback = state.estimate_learning_rate(
+            k == 0, alpha0, params, extra["direction"], axis_name
+        )
+        alpha = jnp.where((k > 0) & (quotient > 0), alpha, fallback)
         return alpha, overwrite(state, SecantState(extra["grad_point"], grad, alpha), alpha)
 
     return Policy(SecantState.init_state, update)
@@ -105,13 +105,13 @@ def sgd_bb(steps_per_epoch: int, *, axis_name: AxisName = None) -> Policy:
         is_epoch_start, is_early = step_index == 0, k < 2 * steps_per_epoch
         quotient, cos = last.measure_curvature(extra["grad_point"], mean, axis_name)
         direction = extra["direction"]
-        guess = last.guess_rate(is_early, alpha0, params, direction, axis_name)
+        fallback = last.estimate_learning_rate(is_early, alpha0, params, direction, axis_name)
         alpha = jnp.where(
-            quotient > 0, quotient / _get_positive_cosine(jnp.abs(cos)) / steps_per_epoch, guess
+            quotient > 0, quotient / _get_positive_cosine(jnp.abs(cos)) / steps_per_epoch, fallback
         )
-        alpha = jnp.where(is_early, guess, jnp.where(is_epoch_start, alpha, last.alpha))
+        alpha = jnp.where(is_early, fallback, jnp.where(is_epoch_start, alpha, last.alpha))
         # s and y come from different stretches of the path, so their quotient can be unstable.
-        grad_norm = compute_fast_norm(grad, axis_name)
+        grad_norm = compute_norm(grad, axis_name)
         reference_norm = jnp.where(
             k == 0, grad_norm, jnp.where(is_epoch_start, max_norm, reference_norm)
         )
@@ -123,7 +123,7 @@ def sgd_bb(steps_per_epoch: int, *, axis_name: AxisName = None) -> Policy:
             SecantState(extra["grad_point"], mean, alpha),
             last._replace(alpha=alpha),
         )
-        contribution = trees.divide(grad, steps_per_epoch)
+        contribution = optax.tree.scale(1 / steps_per_epoch, grad)
         mean = jax.tree.map(lambda m, g: jnp.where(is_epoch_start, 0, m) + g, mean, contribution)
         return alpha, (last, mean, (step_index + 1) % steps_per_epoch, reference_norm, max_norm)
 
@@ -149,11 +149,13 @@ def adgd(*, axis_name: AxisName = None) -> Policy:
         last, limit = state  # A limit of 0 means no limit.
         quotient, _ = last.measure_curvature(extra["grad_point"], grad, axis_name)
         measured = (k > 0) & (quotient > 0)
-        guess = last.guess_rate(k == 0, alpha0, params, extra["direction"], axis_name)
-        alpha = jnp.where(measured, quotient / 2, guess)
+        fallback = last.estimate_learning_rate(
+            k == 0, alpha0, params, extra["direction"], axis_name
+        )
+        alpha = jnp.where(measured, quotient / 2, fallback)
         alpha = jnp.where(limit > 0, jnp.minimum(limit, alpha), alpha)
-        grown = jnp.sqrt(1 + divide_safely(alpha, last.alpha, 0)) * alpha
-        limit = jnp.where(measured | (limit > 0), grown, 0)
+        increased = jnp.sqrt(1 + divide_safely(alpha, last.alpha, 0)) * alpha
+        limit = jnp.where(measured | (limit > 0), increased, 0)
         return alpha, (overwrite(last, SecantState(extra["grad_point"], grad, alpha), alpha), limit)
 
     return Policy(lambda params: (SecantState.init_state(params), 0.0), update)

@@ -11,14 +11,8 @@ from gsgd_optax.extend import (
     injectable,
     make_preset,
 )
-from gsgd_optax.presets.optional_stages import (
-    make_decay_stage,
-    make_first_moment_stage,
-)
-from gsgd_optax.stages.correction import (
-    rectified_correction,
-    variance_correction,
-)
+from gsgd_optax.presets.optional_stages import make_decay_stage, make_first_moment_stage
+from gsgd_optax.stages.correction import rectified_correction, variance_correction
 from gsgd_optax.stages.learning_rate import lr_schedule
 from gsgd_optax.stages.policy_evaluation import PolicyLike
 from gsgd_optax.stages.second_moment import (

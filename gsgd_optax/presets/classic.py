@@ -14,29 +14,15 @@ from gsgd_optax.extend import (
     make_preset,
 )
 from gsgd_optax.momentum import strongly_convex
-from gsgd_optax.presets.optional_stages import (
-    make_decay_stage,
-    override_state_dtype,
-)
-from gsgd_optax.stages.correction import (
-    variance_correction,
-)
-from gsgd_optax.stages.first_moment import (
-    ema_first_moment,
-    momentum_buffer,
-)
+from gsgd_optax.presets.optional_stages import make_decay_stage, override_state_dtype
+from gsgd_optax.stages.correction import variance_correction
+from gsgd_optax.stages.first_moment import ema_first_moment, momentum_buffer
 from gsgd_optax.stages.heavy_ball import heavy_ball
 from gsgd_optax.stages.learning_rate import lr_schedule
 from gsgd_optax.stages.policy_evaluation import PolicyLike
-from gsgd_optax.stages.regularization import (
-    ascend,
-    coupled_weight_decay,
-    proximal,
-)
+from gsgd_optax.stages.regularization import ascend, coupled_weight_decay, proximal
 from gsgd_optax.stages.rules import MomentumRule
-from gsgd_optax.stages.second_moment import (
-    ema_second_moment,
-)
+from gsgd_optax.stages.second_moment import ema_second_moment
 from gsgd_optax.wrappers.lookahead import at_lookahead
 
 
@@ -92,7 +78,7 @@ def gsgd(
     )
 
 
-@injectable
+@injectable(static=["accumulator_dtype"])
 def sgd(
     learning_rate: ScalarOrSchedule,
     momentum: ScalarOrSchedule | None = None,
@@ -136,7 +122,7 @@ def sgd(
     )
 
 
-@injectable
+@injectable(static=["prox"])
 def nesterov(
     learning_rate: ScalarOrSchedule,
     momentum: ScalarOrSchedule | MomentumRule = 0.9,

@@ -8,7 +8,7 @@ from gsgd_optax.stages.quasi_newton import quasi_newton
 from gsgd_optax.stages.quasi_newton.bounds import Bounds, make_box
 
 
-@injectable
+@injectable(static=["memory", "bounds"])
 def auto_full_batch(*, memory: int | None = None, bounds: Bounds | None = None) -> Transformation:
     r"""For deterministic smooth losses: $W_{k+1} = W_k - H_k^{-1} g$, by `quasi_newton`.
 

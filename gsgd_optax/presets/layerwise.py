@@ -15,25 +15,16 @@ from gsgd_optax.extend import (
     injectable,
     make_preset,
 )
-from gsgd_optax.presets.optional_stages import (
-    make_first_moment_stage,
-    override_state_dtype,
-)
-from gsgd_optax.stages.correction import (
-    variance_correction,
-)
+from gsgd_optax.presets.optional_stages import make_first_moment_stage, override_state_dtype
+from gsgd_optax.stages.correction import variance_correction
 from gsgd_optax.stages.direction import map_direction
 from gsgd_optax.stages.factored_moment import factored_second_moment
 from gsgd_optax.stages.heavy_ball import heavy_ball
 from gsgd_optax.stages.leaf_scaling import clip_direction_rms, scale_by_param_rms, trust_ratio
 from gsgd_optax.stages.learning_rate import lr_schedule
 from gsgd_optax.stages.policy_evaluation import PolicyLike
-from gsgd_optax.stages.regularization import (
-    decoupled_weight_decay,
-)
-from gsgd_optax.stages.second_moment import (
-    ema_second_moment,
-)
+from gsgd_optax.stages.regularization import decoupled_weight_decay
+from gsgd_optax.stages.second_moment import ema_second_moment
 from gsgd_optax.wrappers.lookahead import at_lookahead
 
 
@@ -70,7 +61,7 @@ def lamb(
     )
 
 
-@injectable
+@injectable(static=["trust_ratio_mask"])
 def lars(
     learning_rate: ScalarOrSchedule,
     weight_decay: ScalarOrSchedule = 0.0,
@@ -106,7 +97,7 @@ def lars(
     return at_lookahead(optimizer) if nesterov else optimizer
 
 
-@injectable
+@injectable(static=["min_dim_size_to_factor", "dtype_momentum"])
 def adafactor(
     learning_rate: ScalarOrSchedule | None = None,
     min_dim_size_to_factor: int = 128,

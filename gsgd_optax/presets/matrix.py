@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import optax
 
+from gsgd_optax.core import trees
 from gsgd_optax.extend import (
     Scalar,
     ScalarOrSchedule,
@@ -17,24 +18,16 @@ from gsgd_optax.extend import (
     check_decay,
     injectable,
     make_preset,
-    trees,
 )
-from gsgd_optax.matrix.polar import NEWTON_SCHULZ
 from gsgd_optax.matrix.roles import ParamRole, infer_roles
-from gsgd_optax.presets.optional_stages import (
-    make_decay_stage,
-    make_first_moment_stage,
-)
-from gsgd_optax.stages.correction import (
-    variance_correction,
-)
+from gsgd_optax.presets.optional_stages import make_decay_stage, make_first_moment_stage
+from gsgd_optax.stages.correction import variance_correction
 from gsgd_optax.stages.eigenbasis import eigenbasis
 from gsgd_optax.stages.learning_rate import lr_schedule
+from gsgd_optax.stages.linalg.polar import NEWTON_SCHULZ
 from gsgd_optax.stages.orthogonalization import orthogonalize
 from gsgd_optax.stages.policy_evaluation import PolicyLike
-from gsgd_optax.stages.second_moment import (
-    ema_second_moment,
-)
+from gsgd_optax.stages.second_moment import ema_second_moment
 
 # The tables that optax names. The second is from Dion (Ahn et al. 2025).
 _NAMED_COEFFICIENTS = {
@@ -93,7 +86,7 @@ def _convert_dimension_numbers(numbers: Any, params: Tree) -> Tree:
     return jax.tree.map(convert_entry, numbers, is_leaf=is_entry)
 
 
-@injectable
+@injectable(static=["ns_steps", "muon_weight_dimension_numbers", "ns_dtype"])
 def muon(
     learning_rate: ScalarOrSchedule,
     ns_coeffs: Any = NEWTON_SCHULZ,
@@ -177,7 +170,7 @@ def muon(
     )
 
 
-@injectable
+@injectable(static=["refresh_interval", "max_size"])
 def soap(
     learning_rate: ScalarOrSchedule,
     b1: ScalarOrSchedule = 0.95,

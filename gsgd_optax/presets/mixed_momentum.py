@@ -12,20 +12,13 @@ from gsgd_optax.extend import (
     injectable,
     make_preset,
 )
-from gsgd_optax.presets.optional_stages import (
-    make_decay_stage,
-    override_state_dtype,
-)
-from gsgd_optax.stages.correction import (
-    variance_correction,
-)
+from gsgd_optax.presets.optional_stages import make_decay_stage, override_state_dtype
+from gsgd_optax.stages.correction import variance_correction
 from gsgd_optax.stages.direction import map_direction
 from gsgd_optax.stages.learning_rate import lr_schedule
 from gsgd_optax.stages.mixed_moment import ademamix_first_moment, lion_first_moment
 from gsgd_optax.stages.policy_evaluation import PolicyLike
-from gsgd_optax.stages.second_moment import (
-    ema_second_moment,
-)
+from gsgd_optax.stages.second_moment import ema_second_moment
 
 
 @injectable

@@ -9,13 +9,8 @@ from gsgd_optax.extend import (
     check_nonnegative,
     check_state_dtype,
 )
-from gsgd_optax.stages.first_moment import (
-    ema_first_moment,
-    nesterov_first_moment,
-)
-from gsgd_optax.stages.regularization import (
-    decoupled_weight_decay,
-)
+from gsgd_optax.stages.first_moment import ema_first_moment, nesterov_first_moment
+from gsgd_optax.stages.regularization import decoupled_weight_decay
 
 
 def make_decay_stage(weight_decay: ScalarOrSchedule | None, mask: Any) -> Transformation | None:

@@ -20,17 +20,9 @@ from gsgd_optax.stages.correction import (
     rectified_correction,
     variance_correction,
 )
-from gsgd_optax.stages.first_moment import (
-    ema_first_moment,
-    momentum_buffer,
-    nesterov_first_moment,
-)
+from gsgd_optax.stages.first_moment import ema_first_moment, momentum_buffer, nesterov_first_moment
 from gsgd_optax.stages.learning_rate import combine_moments, lr_schedule
-from gsgd_optax.stages.regularization import (
-    ascend,
-    coupled_weight_decay,
-    decoupled_weight_decay,
-)
+from gsgd_optax.stages.regularization import ascend, coupled_weight_decay, decoupled_weight_decay
 from gsgd_optax.stages.second_moment import (
     adadelta_second_moment,
     centered_second_moment,

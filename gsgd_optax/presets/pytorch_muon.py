@@ -11,23 +11,21 @@ from gsgd_optax.extend import (
     UpdateContext,
     check_decay,
     check_nonnegative,
+    format_path,
+    index_by_path,
+    infer_roles,
     injectable,
     make_preset,
     make_stateless_stage,
-    trees,
 )
-from gsgd_optax.matrix.polar import NEWTON_SCHULZ
-from gsgd_optax.matrix.roles import infer_roles
 from gsgd_optax.presets.matrix import make_muon_scale
-from gsgd_optax.presets.optional_stages import (
-    make_decay_stage,
-    make_first_moment_stage,
-)
+from gsgd_optax.presets.optional_stages import make_decay_stage, make_first_moment_stage
 from gsgd_optax.stages.learning_rate import lr_schedule
+from gsgd_optax.stages.linalg.polar import NEWTON_SCHULZ
 from gsgd_optax.stages.orthogonalization import orthogonalize
 
 
-@injectable
+@injectable(static=["ns_steps", "ns_dtype"])
 def muon(
     lr: ScalarOrSchedule = 1e-3,
     weight_decay: ScalarOrSchedule = 0.1,
@@ -61,10 +59,10 @@ def muon(
         )
 
     def require_matrices(context: UpdateContext) -> UpdateContext:
-        for path, role in trees.index_by_path(infer_roles(context.g, roles)).items():
+        for path, role in index_by_path(infer_roles(context.g, roles)).items():
             if role.kind == "vector":
                 raise ValueError(
-                    f"pytorch.muon takes only matrices, but {trees.format_path(path)} is not one: "
+                    f"pytorch.muon takes only matrices, but {format_path(path)} is not one: "
                     "give it to another optimizer with optax.partition, or use gx.muon."
                 )
         return context

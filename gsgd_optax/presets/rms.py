@@ -11,16 +11,11 @@ from gsgd_optax.extend import (
     injectable,
     make_preset,
 )
-from gsgd_optax.stages.correction import (
-    adadelta_correction,
-    variance_correction,
-)
+from gsgd_optax.stages.correction import adadelta_correction, variance_correction
 from gsgd_optax.stages.heavy_ball import heavy_ball
 from gsgd_optax.stages.learning_rate import lr_schedule
 from gsgd_optax.stages.policy_evaluation import PolicyLike
-from gsgd_optax.stages.regularization import (
-    coupled_weight_decay,
-)
+from gsgd_optax.stages.regularization import coupled_weight_decay
 from gsgd_optax.stages.second_moment import (
     adadelta_second_moment,
     centered_second_moment,

@@ -8,19 +8,19 @@ import jax
 import jax.numpy as jnp
 
 from gsgd_optax.extend import (
+    MATRIX_KINDS,
     Scalar,
     Transformation,
     UpdateContext,
+    abs_sq,
     check_nonnegative,
     check_positive,
+    divide_safely,
+    infer_roles,
     make_matrix_stage,
     make_stateless_stage,
     require_whole_arrays,
-    tree_math,
-    trees,
 )
-from gsgd_optax.matrix.param_role import MATRIX_KINDS
-from gsgd_optax.matrix.roles import infer_roles
 from gsgd_optax.stages.squaring import sqrt
 
 
@@ -99,15 +99,15 @@ def balance_rows(
     ) -> Any:
         row_means = jnp.sum(v * (1 / v.shape[-1]), -1, keepdims=True)
         mean = jnp.sum(row_means * (1 / v.shape[-2]), -2, keepdims=True)
-        s = tree_math.divide_safely(row_means, mean, 0)
+        s = divide_safely(row_means, mean, 0)
         noise_level = (256 * float(jnp.finfo(v.dtype).eps)) ** 2
         factors = (s + 0.01) ** -power * (s / (s + noise_level))
-        row_squares = trees.abs_sq(d).mean(-1, keepdims=True)
+        row_squares = abs_sq(d).mean(-1, keepdims=True)
         rms = sqrt(jnp.mean(factors**2 * row_squares, -2, keepdims=True))
         input_rms = sqrt(row_squares.mean(-2, keepdims=True))
         limit = jnp.asarray(min_rms, input_rms.dtype)
-        factors *= jnp.minimum(tree_math.divide_safely(input_rms, limit, 1), 1)
-        return d * trees.cast(tree_math.divide_safely(factors, rms, 0), d.dtype), state
+        factors *= jnp.minimum(divide_safely(input_rms, limit, 1), 1)
+        return d * jnp.asarray(divide_safely(factors, rms, 0), d.dtype), state
 
     return make_matrix_stage(
         "balance_rows",

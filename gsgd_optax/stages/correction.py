@@ -13,13 +13,14 @@ from gsgd_optax.extend import (
     Transformation,
     Tree,
     UpdateContext,
+    cast_constant,
     check_decay,
     check_nonnegative,
     check_positive,
     injectable,
     make_stage,
     make_stateless_stage,
-    trees,
+    map_leaves,
 )
 from gsgd_optax.stages.squaring import invert_root, sqrt, square
 
@@ -49,9 +50,9 @@ def variance_correction(
 
     def update(context: UpdateContext) -> UpdateContext:
         v = context.require("v")
-        epsilon, root = (trees.cast_constant(x, v) for x in (eps, eps_root))
+        epsilon, root = (cast_constant(x, v) for x in (eps, eps_root))
         inside, outside = (root + epsilon, 0.0) if eps_in_sqrt else (root, epsilon)
-        return context.write(w=trees.map_leaves(lambda v: invert_root(v, inside, outside), v))
+        return context.write(w=map_leaves(lambda v: invert_root(v, inside, outside), v))
 
     return make_stateless_stage("variance_correction", update, is_elementwise=True)
 
@@ -92,7 +93,7 @@ def rectified_correction(
         rho, rho_inf = (jnp.where(is_adaptive, x, 5) for x in (rho, rho_inf))
         r = jnp.sqrt((rho - 4) * (rho - 2) * rho_inf / ((rho_inf - 4) * (rho_inf - 2) * rho))
         inside, outside = state.get_hyperparameter(eps_root), state.get_hyperparameter(eps)
-        w = trees.map_leaves(
+        w = map_leaves(
             lambda v: jnp.where(is_adaptive, r * invert_root(v, inside, outside), 1),
             context.require("v"),
         )
@@ -133,7 +134,7 @@ def adadelta_correction(
             return sqrt(u + rho * epsilon) * invert_root(denominator, rho * epsilon, 0.0)
 
         u = state.update_value("e_x", update_u, squares, v)
-        return context.write(w=trees.map_leaves(compute_w, u, squares, v))
+        return context.write(w=map_leaves(compute_w, u, squares, v))
 
     spec = AdaDeltaStepState(e_x=Buffer(is_square=True))
     return make_stage("adadelta_correction", update, spec, state_dtype=state_dtype)

@@ -11,9 +11,9 @@ from gsgd_optax.extend import (
     StateAccessor,
     Transformation,
     UpdateContext,
+    as_optimizer,
+    get_weights,
     make_stage,
-    trees,
-    validation,
 )
 
 
@@ -22,7 +22,7 @@ class WrappedTransformState(NamedTuple):
 
 
 def _wrap_transform(name: str, term: str, tx: Any) -> Transformation:
-    inner = validation.as_optimizer(tx, "tx")
+    inner = as_optimizer(tx, "tx")
     momentum = inspect.signature(inner.update).parameters.get("momentum")
 
     def update(context: UpdateContext, state: StateAccessor) -> UpdateContext:
@@ -33,7 +33,7 @@ def _wrap_transform(name: str, term: str, tx: Any) -> Transformation:
             raise ValueError(f"{name}'s transform takes momentum: move it after gx.heavy_ball().")
         output, inner_state = inner.update(context.g, state["inner_state"], context.params, **extra)
         state.set_value("inner_state", inner_state)
-        output = trees.get_weights(output)
+        output = get_weights(output)
         return context.write(**{term: jax.tree.map(jnp.real, output) if term == "v" else output})
 
     return make_stage(name, update, WrappedTransformState(inner.init))

@@ -5,12 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from gsgd_optax.extend import (
-    Transformation,
-    UpdateContext,
-    make_stateless_stage,
-    trees,
-)
+from gsgd_optax.extend import Transformation, UpdateContext, make_stateless_stage, map_leaves
 
 
 def map_direction(fn: Callable[[jax.Array], jax.Array]) -> Transformation:
@@ -32,9 +27,9 @@ def map_direction(fn: Callable[[jax.Array], jax.Array]) -> Transformation:
         y = fn(x)
         if jnp.shape(y) != x.shape:
             raise ValueError(f"fn must keep the shape {x.shape} of its input, got {jnp.shape(y)}")
-        return trees.cast(y, x.dtype)
+        return jnp.asarray(y, x.dtype)
 
     def update(context: UpdateContext) -> UpdateContext:
-        return context.write_direction(trees.map_leaves(transform_leaf, context.get_direction()))
+        return context.write_direction(map_leaves(transform_leaf, context.get_direction()))
 
     return make_stateless_stage("map_direction", update)

@@ -18,12 +18,13 @@ from gsgd_optax.extend import (
     Transformation,
     Tree,
     UpdateContext,
+    call_rounded,
     check_count,
     check_decay,
     make_layout_stage,
 )
-from gsgd_optax.matrix.basis import Basis, make_identity_basis
-from gsgd_optax.matrix.products import adjoint, call_rounded, scale_to_unit_max
+from gsgd_optax.stages.linalg.basis import Basis, make_identity_basis
+from gsgd_optax.stages.linalg.products import adjoint, scale_to_unit_max
 from gsgd_optax.stages.squaring import clip_for_squaring
 
 _WARMUP_STEP_COUNT = 10
@@ -201,7 +202,8 @@ def eigenbasis(
             rotated, inner_state, **context.extra_args
         )
         allowed_terms = {"v", "w", "m", "mean", "direction"}
-        if not isinstance(rotated, UpdateContext) or rotated.writers.keys() - allowed_terms:
+        is_open = isinstance(rotated, UpdateContext)
+        if not is_open or rotated.step_rules or rotated.writers.keys() - allowed_terms:
             raise ValueError(
                 "eigenbasis runs only stages that write v, w, m or a direction: move heavy_ball, "
                 "weight decay, proximal and the closing stage after it."

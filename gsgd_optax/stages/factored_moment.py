@@ -16,13 +16,14 @@ from gsgd_optax.extend import (
     Transformation,
     Tree,
     UpdateContext,
+    abs_sq,
     check_decay,
     check_nonnegative,
+    divide_safely,
     injectable,
+    map_leaves,
     require_whole_arrays,
-    sharding,
-    tree_math,
-    trees,
+    zeros_like,
 )
 from gsgd_optax.stages.second_moment import make_q_stage
 
@@ -35,7 +36,7 @@ class FactoredMomentState(NamedTuple):
     v: Tree
 
 
-@injectable
+@injectable(static=["min_dim_size_to_factor"])
 def factored_second_moment(
     decay: ScalarOrSchedule = 0.999,
     eps: Scalar = 1e-30,
@@ -74,14 +75,14 @@ def factored_second_moment(
             scaled = g * (1 / g.shape[axes[side]])  # Before the sum, which could overflow.
             return jnp.sum((scaled * g.conj()).real, axes[side]) + epsilon
 
-        return trees.map_leaves(compute_mean, tree)
+        return map_leaves(compute_mean, tree)
 
     def combine_factors(g: jax.Array, v_row: jax.Array, v_col: jax.Array, v: Any) -> jax.Array:
         if not (axes := get_factored_axes(g)):
             return v
         rows, columns = jnp.expand_dims(v_row, axes[0]), jnp.expand_dims(v_col, axes[1])
         row_mean = jnp.sum(rows * (1 / g.shape[axes[1]]), axes[1], keepdims=True)
-        return tree_math.divide_safely(rows, row_mean, 0) * columns
+        return divide_safely(rows, row_mean, 0) * columns
 
     def compute_v(context: UpdateContext, state: StateAccessor) -> Tree:
         require_whole_arrays("factored_second_moment", context.g)
@@ -89,12 +90,12 @@ def factored_second_moment(
         v_row = state.update_average("v_row", decay, compute_means(context.g, 0, epsilon))
         v_col = state.update_average("v_col", decay, compute_means(context.g, 1, epsilon))
         unfactored = jax.tree.map(lambda x: None if get_factored_axes(x) else x, context.g)
-        v = state.update_average("v", decay, unfactored, lambda g: trees.abs_sq(g) + epsilon)
+        v = state.update_average("v", decay, unfactored, lambda g: abs_sq(g) + epsilon)
         return jax.tree.map(combine_factors, context.g, v_row, v_col, v)
 
     spec = FactoredMomentState(
-        v_row=LeafArray(lambda weights: sharding.zeros_like(compute_means(weights, 0))),
-        v_col=LeafArray(lambda weights: sharding.zeros_like(compute_means(weights, 1))),
+        v_row=LeafArray(lambda weights: zeros_like(compute_means(weights, 0))),
+        v_col=LeafArray(lambda weights: zeros_like(compute_means(weights, 1))),
         v=Buffer(is_square=True, where=lambda weight: not get_factored_axes(weight)),
     )
     return make_q_stage(

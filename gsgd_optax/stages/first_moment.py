@@ -18,7 +18,7 @@ from gsgd_optax.extend import (
     injectable,
     make_stage,
     make_stateless_stage,
-    trees,
+    map_leaves,
 )
 
 
@@ -90,7 +90,7 @@ def nesterov_first_moment(
         next_correction = next_mix * state.bias_correction + one_minus_next_mix if debias else 1.0
         mean_weight = next_mix / next_correction
         g_weight = state.get_decay(mix)[1] / state.bias_correction
-        m = trees.map_leaves(lambda mean, g: mean_weight * mean + g_weight * g, mean, context.g)
+        m = map_leaves(lambda mean, g: mean_weight * mean + g_weight * g, mean, context.g)
         return context.write(m=m, mean=mean)
 
     spec, debias_decay = FirstMomentState(mu=Buffer()), mix if debias else None
@@ -138,7 +138,7 @@ def momentum_buffer(
         def compute_m(b: jax.Array, g: jax.Array) -> jax.Array:
             return g + mu * b if nesterov else jnp.where(is_on, b, g)
 
-        return context.write(m=trees.map_leaves(compute_m, b, context.g))
+        return context.write(m=map_leaves(compute_m, b, context.g))
 
     spec, scalars = TraceState(trace=Buffer()), {"has_started": 0.0}
     return make_stage("momentum_buffer", update, spec, state_dtype=state_dtype, scalars=scalars)
@@ -162,7 +162,7 @@ def cautious() -> Transformation:
         return jnp.where((m * jnp.sign(g).conj()).real <= 0, 0, m)  # NaN propagates.
 
     def update(context: UpdateContext) -> UpdateContext:
-        m = trees.map_leaves(mask_disagreement, context.require("m"), context.g)
+        m = map_leaves(mask_disagreement, context.require("m"), context.g)
         return context.replace(m=m)
 
     return make_stateless_stage("cautious", update)

@@ -1,6 +1,5 @@
 """Direction transforms that scale each leaf by its own norms."""
 
-import math
 from typing import Any
 
 import jax
@@ -11,29 +10,23 @@ from gsgd_optax.extend import (
     ScalarOrSchedule,
     StateAccessor,
     Transformation,
-    Tree,
     UpdateContext,
+    abs_sq,
+    cast_constant,
     check_nonnegative,
     check_positive,
     injectable,
     make_stage,
     make_stateless_stage,
+    map_leaves,
     require_whole_arrays,
-    tree_math,
-    trees,
 )
-from gsgd_optax.stages.regularization import add_weight_decay, get_decay_rates
-from gsgd_optax.stages.step import get_gradient_point
+from gsgd_optax.stages.regularization import add_weight_decay
+from gsgd_optax.stages.squaring import sqrt
 
 
 def _compute_rms(x: jax.Array) -> jax.Array:
-    return tree_math.compute_leaf_norm(x) / math.sqrt(max(x.size, 1))
-
-
-def _get_caller_params(context: UpdateContext) -> Tree:
-    """The params that `update` received, which under `at_lookahead` are the lookahead point."""
-    context.require("params")
-    return get_gradient_point(context, "lookahead_point")
+    return sqrt(abs_sq(x).sum() / max(x.size, 1))
 
 
 @injectable
@@ -60,19 +53,19 @@ def trust_ratio(
     check_nonnegative.constant(eps=eps)
 
     def update(context: UpdateContext, state: StateAccessor) -> UpdateContext:
-        params = _get_caller_params(context)
+        params = context.get_point("lookahead_point")
         require_whole_arrays("trust_ratio", params)
         c, epsilon, rate = map(state.get_hyperparameter, (coefficient, eps, weight_decay))
-        rates = get_decay_rates(rate, context.get_mask(weight_decay_mask))
 
         def scale_leaf(d: jax.Array, weight: jax.Array, is_selected: Any) -> jax.Array:
-            d_norm, weight_norm = map(tree_math.compute_leaf_norm, (d, weight))
+            d_norm, weight_norm = (sqrt(abs_sq(x).sum()) for x in (d, weight))
             is_scaled = is_selected & (d_norm != 0) & (weight_norm != 0)
             return d * jnp.where(
                 is_scaled, c * weight_norm / jnp.where(is_scaled, d_norm + epsilon, 1), 1
             )
 
-        direction = add_weight_decay(context.get_direction(), rates, params)
+        flags = context.get_mask(weight_decay_mask)
+        direction = add_weight_decay(context.get_direction(), rate, flags, params)
         return context.write_direction(
             jax.tree.map(scale_leaf, direction, params, context.get_mask(mask))
         )
@@ -93,9 +86,9 @@ def clip_direction_rms(threshold: Scalar = 1.0) -> Transformation:
     def update(context: UpdateContext) -> UpdateContext:
         direction = context.get_direction()
         require_whole_arrays("clip_direction_rms", direction)
-        limit = trees.cast_constant(threshold, direction)
+        limit = cast_constant(threshold, direction)
         return context.write_direction(
-            trees.map_leaves(lambda d: d * (1 / jnp.maximum(1, _compute_rms(d) / limit)), direction)
+            map_leaves(lambda d: d * (1 / jnp.maximum(1, _compute_rms(d) / limit)), direction)
         )
 
     return make_stateless_stage("clip_direction_rms", update)
@@ -112,11 +105,11 @@ def scale_by_param_rms(minimum: Scalar = 1e-3) -> Transformation:
     check_nonnegative.constant(minimum=minimum)
 
     def update(context: UpdateContext) -> UpdateContext:
-        params = _get_caller_params(context)
+        params = context.get_point("lookahead_point")
         require_whole_arrays("scale_by_param_rms", params)
-        floor = trees.cast_constant(minimum, params)
+        floor = cast_constant(minimum, params)
         return context.write_direction(
-            trees.map_leaves(
+            map_leaves(
                 lambda d, x: d * jnp.maximum(_compute_rms(x), floor),
                 context.get_direction(),
                 params,

@@ -11,12 +11,11 @@ from gsgd_optax.extend import (
     Tree,
     UpdateContext,
     check_nonnegative,
+    check_signature,
     injectable,
     make_stage,
     make_stateless_stage,
     master_weights,
-    trees,
-    validation,
 )
 from gsgd_optax.stages.policy_evaluation import PolicyLike, evaluate_policy
 from gsgd_optax.stages.rules import Policy
@@ -58,7 +57,7 @@ def lr_schedule(
             f"policy must be a function (k, alpha0, params, grad) or a gx.Policy, got {policy!r}"
         )
     if callable(policy):
-        validation.check_signature("policy", policy, "k", "alpha0", "params", "grad")
+        check_signature("policy", policy, "k", "alpha0", "params", "grad")
 
     def update(context: UpdateContext, state: StateAccessor) -> Tree:
         direction = context.get_direction()
@@ -66,7 +65,7 @@ def lr_schedule(
         if policy is not None:
             alpha = evaluate_policy(policy, alpha, direction, context, state)
         state.set_value("last_learning_rate", alpha)
-        return context.make_updates(compute_step(alpha, direction, context, state))
+        return context.make_updates(compute_step(alpha, direction, context, state.count))
 
     spec = LearningRateState(policy.init if isinstance(policy, Policy) else None)
     stage = make_stage("lr_schedule", update, spec, scalars={"last_learning_rate": 0.0})
@@ -90,17 +89,20 @@ def combine_moments(*, keep_none: bool = False) -> Transformation:
     """
 
     def update(context: UpdateContext) -> Tree:
-        for term in ("heavy_ball", "weight_decay", "quadratic_decay", "prox"):
-            if term in context.writers:
-                raise ValueError(
-                    f"{context.writers[term]} needs the learning rate, which combine_moments does "
-                    "not have: move it after combine_moments, and end with gx.lr_schedule(...)."
-                )
+        names = [rule.stage_name for rule in context.step_rules]
+        if name := context.writers.get("heavy_ball", next(iter(names), None)):
+            raise ValueError(
+                f"{name} needs the learning rate, which combine_moments does not have: move it "
+                "after combine_moments, and end with gx.lr_schedule(...)."
+            )
         updates = context.make_updates(context.get_direction())
         if not keep_none:
             return updates
         return jax.tree.map(
-            lambda skip, u: None if skip else u, context.skipped, updates, is_leaf=trees.is_none
+            lambda skip, u: None if skip else u,
+            context.skipped,
+            updates,
+            is_leaf=lambda x: x is None,
         )
 
     return make_stateless_stage("combine_moments", update, CombineMomentsState())

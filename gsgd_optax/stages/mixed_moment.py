@@ -14,7 +14,7 @@ from gsgd_optax.extend import (
     check_nonnegative,
     injectable,
     make_stage,
-    trees,
+    map_leaves,
 )
 
 
@@ -40,7 +40,7 @@ def lion_first_moment(
 
     def update(context: UpdateContext, state: StateAccessor) -> UpdateContext:
         beta1, one_minus_beta1 = state.get_decay(b1)
-        m = trees.map_leaves(lambda mu, g: beta1 * mu + one_minus_beta1 * g, state["mu"], context.g)
+        m = map_leaves(lambda mu, g: beta1 * mu + one_minus_beta1 * g, state["mu"], context.g)
         state.update_average("mu", b2, context.g)
         return context.write(m=m)
 
@@ -73,7 +73,7 @@ def ademamix_first_moment(
     def update(context: UpdateContext, state: StateAccessor) -> UpdateContext:
         fast = state.debias(state.update_average("m1", b1, context.g))
         slow, weight = state.update_average("m2", b3, context.g), state.get_hyperparameter(alpha)
-        return context.write(m=trees.map_leaves(lambda m1, m2: m1 + weight * m2, fast, slow))
+        return context.write(m=map_leaves(lambda m1, m2: m1 + weight * m2, fast, slow))
 
     spec = TwoMomentState(m1=Buffer(), m2=Buffer())
     return make_stage(

@@ -14,15 +14,16 @@ from gsgd_optax.extend import (
     Transformation,
     Tree,
     UpdateContext,
+    abs_sq,
+    cast_constant,
     check_count,
     check_decay,
     check_nonnegative,
+    divide_safely,
     injectable,
     make_matrix_stage,
-    tree_math,
-    trees,
 )
-from gsgd_optax.matrix import polar
+from gsgd_optax.stages.linalg import polar
 from gsgd_optax.stages.squaring import invert_root, sqrt
 
 
@@ -86,7 +87,7 @@ def orthogonalize(
         if dual_scale:
             product = (d.conj() * x).sum((-2, -1), keepdims=True)
             x = x * (jnp.sign(product) if keep_norm else product)
-        return (x if scale is None else x * trees.cast_constant(scale(*d.shape[-2:]), d)), state
+        return (x if scale is None else x * cast_constant(scale(*d.shape[-2:]), d)), state
 
     def skip_stack_on_cpu(d: jax.Array, state: None, eps: Scalar) -> tuple[jax.Array, None]:
         default = functools.partial(orthogonalize_stack, d, state, eps)
@@ -135,11 +136,11 @@ def normalize_rows(
     check_nonnegative.constant(eps=eps)
 
     def update_stack(d: jax.Array, v: jax.Array, decay: Scalar, eps: Scalar) -> Any:
-        mean_squares = trees.abs_sq(d).mean(1, keepdims=True)
+        mean_squares = abs_sq(d).mean(1, keepdims=True)
         v = decay * v + (1 - decay) * mean_squares
         w = invert_root(v, 0.0, eps)
         before, after = (x.sum(2, keepdims=True) for x in (mean_squares, mean_squares * w * w))
-        return d * (w * sqrt(tree_math.divide_safely(before, after, 0))), v
+        return d * (w * sqrt(divide_safely(before, after, 0))), v
 
     return make_matrix_stage(
         "normalize_rows",

@@ -6,18 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gsgd_optax.extend import (
-    Scalar,
-    StateAccessor,
-    Tree,
-    UpdateContext,
-    trees,
-)
+from gsgd_optax.extend import Scalar, StateAccessor, Tree, UpdateContext
 from gsgd_optax.stages.rules import Policy
-from gsgd_optax.stages.step import get_gradient_point
 
 PolicyLike = Policy | Callable[[jax.Array, Scalar, Tree, Tree], Scalar]
-_RESERVED_KEYWORDS = ("k", "alpha0", "params", "grad", "state", "lookahead_point", "is_preset")
+_RESERVED_KEYWORDS = ("k", "alpha0", "params", "grad", "state", "lookahead_point")
 
 
 def evaluate_policy(
@@ -50,28 +43,10 @@ def _collect_extra_args(direction: Tree, context: UpdateContext) -> dict[str, An
     else:
         extra |= {"w": context.w, "m": context.g if context.m is None else context.m}
     if extra.get("value_fn") is not None:
-        extra["value_fn"] = _restrict_value_fn(context)
-    point = get_gradient_point(context, "grad_point")
+        extra |= {"value_fn": context.compute_loss, "multiply_hessian": context.multiply_hessian}
     return extra | {
         "direction": direction,
-        "grad_point": point,
+        "grad_point": context.get_point(),
         "leaf_scales": context.leaf_scales,
         "is_direction_transformed": "direction" in context.writers,
-        "may_be_direction": not context.extra_args.get("is_preset")
-        and context.writers.keys() <= {"weight_decay", "quadratic_decay", "prox"},
     }
-
-
-def _restrict_value_fn(context: UpdateContext) -> Callable[..., jax.Array]:
-    """`value_fn` as a function of the weights that a policy sees, with the other leaves fixed."""
-    point = context.extra_args.get("grad_point")
-    all_params = context.input_params if point is None else point
-
-    def value_fn(weights: Tree, *args: Any, **kwargs: Any) -> jax.Array:
-        own = trees.index_by_path(weights)
-        params = jax.tree.map_with_path(
-            lambda keys, x: own.get(trees.get_path(keys), x), all_params
-        )
-        return context.extra_args["value_fn"](params, *args, **kwargs)
-
-    return value_fn

@@ -1,19 +1,23 @@
 """Stages that change the objective: weight decay, a prox, and the sign."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from gsgd_optax.extend import (
     Scalar,
     ScalarOrSchedule,
     StateAccessor,
+    Step,
     Transformation,
     Tree,
     UpdateContext,
+    cast_constant,
     check_nonnegative,
+    evaluate_schedule,
     injectable,
     is_zero,
     make_stage,
@@ -21,38 +25,21 @@ from gsgd_optax.extend import (
 )
 
 
-class WeightDecayTerm(NamedTuple):
-    """What `decoupled_weight_decay` leaves for `lr_schedule`, which has the step count."""
+def compute_decay(rate: Scalar, mask: Tree, params: Tree) -> Tree:
+    """λ·W at each weight whose flag in `mask` is set, and None where it is known to be 0."""
 
-    rate: ScalarOrSchedule
-    mask: Tree
-    scale_by_learning_rate: bool
-
-
-def get_decay_rates(rate: Scalar, mask: Tree) -> Tree:
-    """`rate` at each weight whose flag in `mask` is set, and 0 at the others."""
-
-    def get_rate(flag: Any) -> Scalar:
+    def decay_leaf(flag: Any, weight: jax.Array) -> jax.Array | None:
         if isinstance(flag, jax.core.Tracer) or jnp.ndim(flag):
-            return jnp.where(flag, rate, 0)
-        return rate if flag else 0.0
+            return jnp.where(flag, rate, 0) * weight
+        return rate * weight if flag and not is_zero(rate) else None
 
-    return jax.tree.map(get_rate, mask)
-
-
-def add_weight_decay(tree: Tree, rates: Tree, params: Tree) -> Tree:
-    """x + λ·W at every leaf."""
-    return jax.tree.map(
-        lambda x, rate, p: x if is_zero(rate) else x + rate * p, tree, rates, params
-    )
+    return jax.tree.map(decay_leaf, mask, params)
 
 
-def apply_weight_decay(tree: Tree, rate: Scalar, mask: Any, context: UpdateContext) -> Tree:
-    """x + λ·W at the leaves that `mask` selects. A rate of 0 needs no params."""
-    if is_zero(rate):
-        return tree
-    params = context.require("params")
-    return add_weight_decay(tree, get_decay_rates(rate, context.get_mask(mask)), params)
+def add_weight_decay(tree: Tree, rate: Scalar, mask: Tree, params: Tree) -> Tree:
+    """x + λ·W at the leaves that `mask` selects."""
+    decay = compute_decay(rate, mask, params)
+    return jax.tree.map(lambda x, term: x if term is None else x + term, tree, decay)
 
 
 def _replace_gradient(context: UpdateContext, g: Tree) -> UpdateContext:
@@ -85,9 +72,18 @@ def decoupled_weight_decay(
     check_nonnegative(rate=rate)
 
     def update(context: UpdateContext) -> UpdateContext:
-        context.require("params")
-        term = WeightDecayTerm(rate, context.get_mask(mask), scale_by_learning_rate)
-        return context.write(weight_decay=term)
+        params, flags = context.require("params"), context.get_mask(mask)
+
+        def compute_term(step: Step) -> Tree:
+            factor, weights = -cast_constant(evaluate_schedule(rate, step.count), params), params
+            if scale_by_learning_rate and not is_zero(factor):
+                factor *= step.learning_rate
+                if "leaf_scales" in step.context.writers.keys() - context.writers.keys():
+                    scales = step.context.leaf_scales  # Those of a later stage apply here too.
+                    weights = jax.tree.map(lambda c, x: c.astype(x.dtype) * x, scales, params)
+            return compute_decay(factor, flags, weights)
+
+        return context.add_step_term(compute_term, has_momentum=scale_by_learning_rate)
 
     return make_stateless_stage("decoupled_weight_decay", update)
 
@@ -104,7 +100,9 @@ def coupled_weight_decay(rate: ScalarOrSchedule, mask: Any = None) -> Transforma
     check_nonnegative(rate=rate)
 
     def update(context: UpdateContext, state: StateAccessor) -> UpdateContext:
-        g = apply_weight_decay(context.g, state.get_hyperparameter(rate), mask, context)
+        g, value = context.g, state.get_hyperparameter(rate)
+        if not is_zero(value):  # A rate of 0 needs no params.
+            g = add_weight_decay(g, value, context.get_mask(mask), context.require("params"))
         return _replace_gradient(context, g)
 
     return make_stage("coupled_weight_decay", update)
@@ -123,7 +121,7 @@ def ascend() -> Transformation:
     )
 
 
-@injectable
+@injectable(static=["prox"])
 def proximal(prox: Callable[[Tree, Scalar], Tree]) -> Transformation:
     r"""Finish the step with $W_{k+1} \leftarrow \mathrm{prox}(W_{k+1}, \alpha_k)$.
 
@@ -139,18 +137,17 @@ def proximal(prox: Callable[[Tree, Scalar], Tree]) -> Transformation:
     if not callable(prox):
         raise TypeError(f"prox must be a function (params, alpha) -> params, got {prox!r}")
 
+    def apply_prox(step: Step) -> Tree:
+        if "quasi_newton" in step.context.stage_names:
+            raise ValueError(
+                "proximal cannot be chained with auto_full_batch or quasi_newton, whose proximal "
+                "steps do not converge to the optimum. For a box, pass bounds=(lower, upper)."
+            )
+        new_params = prox(optax.tree.add(step.params, step.value), step.learning_rate)
+        return optax.tree.sub(new_params, step.params)
+
     def update(context: UpdateContext) -> UpdateContext:
         context.require("params")
-        check_proximal_compatibility(context)
-        return context.write(prox=prox)
+        return context.map_step(apply_prox)
 
     return make_stateless_stage("proximal", update)
-
-
-def check_proximal_compatibility(context: UpdateContext) -> None:
-    """Raise if the chain has both `proximal` and `quasi_newton`, in either order."""
-    if {"proximal", "quasi_newton"} <= set(context.stage_names):
-        raise ValueError(
-            "proximal cannot be chained with auto_full_batch or quasi_newton, whose proximal steps "
-            "do not converge to the optimum. For a box, pass bounds=(lower, upper) instead."
-        )

@@ -9,26 +9,29 @@ import jax.numpy as jnp
 import numpy as np
 
 from gsgd_optax.extend import (
+    MATRIX_KINDS,
+    ParamRole,
     Scalar,
     ScalarOrSchedule,
     StateAccessor,
+    Step,
     Transformation,
     Tree,
     UpdateContext,
+    abs_sq,
+    cast_constant,
     check_nonnegative,
     check_positive,
+    divide_safely,
     evaluate_schedule,
+    infer_roles,
     injectable,
     make_stage,
     make_stateless_stage,
     require_whole_arrays,
-    sharding,
-    tree_math,
-    trees,
+    strip_metadata,
+    with_auto_axes,
 )
-from gsgd_optax.matrix.param_role import MATRIX_KINDS
-from gsgd_optax.matrix.roles import ParamRole, infer_roles
-from gsgd_optax.stages.regularization import add_weight_decay, get_decay_rates
 
 
 class InitialRmsState(NamedTuple):
@@ -43,7 +46,7 @@ def _measure_rms(weight: jax.Array, role: ParamRole) -> jax.Array:
     for part in [weight] if axis is None else jax.lax.split(weight, role.split_sizes, axis):
         _, fan_in, fan_out = role.get_matrix_shape(part.shape)
         n = fan_out if role.kind == "embedding" else max(fan_in, math.sqrt(fan_in * fan_out))
-        values.append(jnp.sqrt(jnp.clip(trees.abs_sq(part).mean(), 1 / n, 1)))
+        values.append(jnp.sqrt(jnp.clip(abs_sq(part).mean(), 1 / n, 1)))
     return jnp.stack(values)
 
 
@@ -93,7 +96,7 @@ def scale_by_initial_rms(
 
     def init_rms(weights: Tree) -> Tree:
         leaves = zip(*map(jax.tree.leaves, (weights, infer_roles(weights, roles))), strict=True)
-        return trees.strip_metadata(
+        return strip_metadata(
             {
                 str(index): jnp.zeros(len(role.get_part_shapes(x.shape)), x.real.dtype)
                 for index, (x, role) in enumerate(leaves)
@@ -103,18 +106,19 @@ def scale_by_initial_rms(
 
     def compute_scale(weight: jax.Array, role: ParamRole, rms: Any) -> jax.Array:
         if role.kind == "vector":
-            limits = (trees.cast_constant(x, weight) for x in (min_vector, max_vector))
+            limits = (cast_constant(x, weight) for x in (min_vector, max_vector))
             return jnp.clip(2 * abs(weight), *limits)
         rms = _expand_parts(rms, role, weight.ndim)
         if role.kind == "embedding":
-            c = jnp.minimum(rms * trees.cast_constant(embedding, rms), jnp.maximum(rms, 0.6))
-            return c if role.is_tied else c * trees.cast_constant(untied, rms)
-        return rms * trees.cast_constant(head, rms) if role.kind == "head" else rms
+            c = jnp.minimum(rms * cast_constant(embedding, rms), jnp.maximum(rms, 0.6))
+            return c if role.is_tied else c * cast_constant(untied, rms)
+        return rms * cast_constant(head, rms) if role.kind == "head" else rms
 
     def update(context: UpdateContext, state: StateAccessor) -> UpdateContext:
         params, direction = context.require("params"), context.get_direction()
         require_whole_arrays("scale_by_initial_rms", params)
-        leaves, structure = trees.flatten(params)
+        leaves = jax.tree.leaves(params)
+        structure: Any = jax.tree.structure(params)
         leaf_roles, rms = infer_roles(params, roles), state["initial_rms"]
         role_list = jax.tree.leaves(leaf_roles)
 
@@ -124,7 +128,7 @@ def scale_by_initial_rms(
 
         # Not in init, because pretrained weights are often loaded after it.
         if isinstance(rms, dict):
-            measure = functools.partial(sharding.with_auto_axes(measure_rms, like=rms), *leaves)
+            measure = functools.partial(with_auto_axes(measure_rms, like=rms), *leaves)
             is_unset = next(iter(rms.values()))[0] == 0
             rms = state.set_value("initial_rms", jax.lax.cond(is_unset, measure, lambda: rms))
         else:
@@ -132,11 +136,7 @@ def scale_by_initial_rms(
         rms = structure.unflatten([rms.get(str(index), 1.0) for index in range(len(leaves))])
         scales = jax.tree.map(compute_scale, params, leaf_roles, rms)
 
-        if (decay := context.weight_decay) is not None and decay.scale_by_learning_rate:
-            rates = get_decay_rates(state.get_hyperparameter(decay.rate), decay.mask)
-            direction = add_weight_decay(direction, rates, params)
-            context = context.replace(weight_decay=None)
-        direction = jax.tree.map(lambda d, c: d * trees.cast(c, d.dtype), direction, scales)
+        direction = jax.tree.map(lambda d, c: d * jnp.asarray(c, d.dtype), direction, scales)
         return context.write(leaf_scales=scales).write_direction(direction)
 
     return make_stage("scale_by_initial_rms", update, InitialRmsState(init_rms))
@@ -170,20 +170,21 @@ def quadratic_weight_decay(
         params = context.require("params")
         leaf_roles = infer_roles(params, roles)
 
-        def add_decay(direction: Tree, alpha: Scalar, k: jax.Array) -> Tree:
-            factor = trees.cast_constant(evaluate_schedule(rate, k), params) * alpha
+        def compute_term(step: Step) -> Tree:
+            alpha, k = step.learning_rate, step.count
+            factor = -cast_constant(evaluate_schedule(rate, k), params) * alpha * alpha
             if max_learning_rate is not None:
-                limit = trees.cast_constant(evaluate_schedule(max_learning_rate, k), params)
-                factor *= jnp.minimum(tree_math.divide_safely(limit, jnp.asarray(alpha), 1), 1) ** 4
+                limit = cast_constant(evaluate_schedule(max_learning_rate, k), params)
+                factor *= jnp.minimum(divide_safely(limit, jnp.asarray(alpha), 1), 1) ** 4
 
-            def decay_leaf(d: jax.Array, weight: jax.Array, role: Any) -> jax.Array:
+            def decay_leaf(d: jax.Array, weight: jax.Array, role: Any) -> jax.Array | None:
                 if role.kind not in MATRIX_KINDS and not role.is_tied:
-                    return d
+                    return None
                 is_decayed = (d != 0) & (abs(weight) < math.inf)
-                return d + trees.cast(factor, d.dtype) * jnp.where(is_decayed, weight, 0)
+                return jnp.asarray(factor, d.dtype) * jnp.where(is_decayed, weight, 0)
 
-            return jax.tree.map(decay_leaf, direction, params, leaf_roles)
+            return jax.tree.map(decay_leaf, step.direction, params, leaf_roles)
 
-        return context.write(quadratic_decay=add_decay)
+        return context.add_step_term(compute_term)
 
     return make_stateless_stage("quadratic_weight_decay", update)

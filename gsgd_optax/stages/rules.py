@@ -15,8 +15,8 @@ class Policy(NamedTuple):
             `k` is a float. `w` is ones and `m` is `grad` where no stage wrote them, and after a
             direction transform `w` is ones and `m` its result. `extra` holds `direction`, which
             is $w \odot m$; `grad_point`, where `grad` was taken; `leaf_scales`, from
-            `scale_by_initial_rms` or None; optax's extra arguments such as `value`; and the flags
-            `is_direction_transformed` and `may_be_direction`.
+            `scale_by_initial_rms` or None; the flag `is_direction_transformed`; optax's extra
+            arguments such as `value`; and with `value_fn`, the context's `multiply_hessian`.
 
     Examples:
         >>> halving = gx.Policy(lambda _: 1.0, lambda k, a0, W, g, s, **_: (a0 * s, s / 2))

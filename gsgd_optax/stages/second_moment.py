@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from gsgd_optax.extend import (
     Buffer,
@@ -14,14 +15,15 @@ from gsgd_optax.extend import (
     Transformation,
     Tree,
     UpdateContext,
+    abs_sq,
     check_decay,
     check_nonnegative,
     check_state_dtype,
+    divide_safely,
     injectable,
     is_compact,
     make_stage,
-    tree_math,
-    trees,
+    map_leaves,
 )
 from gsgd_optax.stages.squaring import clip_terms_for_squaring, square
 
@@ -77,7 +79,7 @@ def _make_average_stage(
     check_decay(decay=decay)
 
     def compute_v(context: UpdateContext, state: StateAccessor) -> Tree:
-        return state.debias(state.update_average(spec._fields[0], decay, context.g, trees.abs_sq))
+        return state.debias(state.update_average(spec._fields[0], decay, context.g, abs_sq))
 
     return make_q_stage(name, compute_v, spec, state_dtype, decay if debias else None)
 
@@ -139,9 +141,7 @@ def sum_second_moment(*, initial: Scalar = 0.0, state_dtype: Any = None) -> Tran
         return jnp.minimum(v, jnp.finfo(v.dtype).max / 2) + g_squared
 
     def compute_v(context: UpdateContext, state: StateAccessor) -> Tree:
-        return state.accumulate(
-            "sum_of_squares", 1.0, context.g, trees.abs_sq, add_without_overflow
-        )
+        return state.accumulate("sum_of_squares", 1.0, context.g, abs_sq, add_without_overflow)
 
     spec = SumOfSquaresState(Buffer(initial, is_square=True))
     return make_q_stage("sum_second_moment", compute_v, spec, state_dtype=state_dtype)
@@ -173,7 +173,7 @@ def max_second_moment(
     check_decay(decay=decay)
 
     def compute_v(context: UpdateContext, state: StateAccessor) -> Tree:
-        u = state.update_average("nu", decay, context.g, trees.abs_sq)
+        u = state.update_average("nu", decay, context.g, abs_sq)
         if debias_first:
             return state.update_value("nu_max", jnp.maximum, state.debias(u))
         return state.debias(state.update_value("nu_max", jnp.maximum, u))
@@ -209,21 +209,21 @@ def centered_second_moment(
     stores_variance = is_compact(check_state_dtype(state_dtype))
 
     def subtract_mean(nu: jax.Array, mu: jax.Array) -> jax.Array:
-        return jnp.maximum(nu - trees.abs_sq(mu), jnp.finfo(nu.dtype).eps * nu)
+        return jnp.maximum(nu - abs_sq(mu), jnp.finfo(nu.dtype).eps * nu)
 
     def compute_v(context: UpdateContext, state: StateAccessor) -> Tree:
         mu = state.update_average("mu", decay, context.g)
         if stores_variance:
             gamma, one_minus_decay = state.get_decay(decay)
-            gain = state.cast_scalar(tree_math.divide_safely(one_minus_decay, gamma, 0))
-            deviation = tree_math.subtract(context.g, mu)
-            v = state.accumulate("variance", gamma, deviation, lambda x: gain * trees.abs_sq(x))
+            gain = state.cast_scalar(divide_safely(one_minus_decay, gamma, 0))
+            deviation = optax.tree.sub(context.g, mu)
+            v = state.accumulate("variance", gamma, deviation, lambda x: gain * abs_sq(x))
             if not debias:
                 return v
             nu = jax.tree.map(jnp.add, v, square(mu))
         else:
-            nu = state.update_average("nu", decay, context.g, trees.abs_sq)
-        return trees.map_leaves(subtract_mean, state.debias(nu), state.debias(mu))
+            nu = state.update_average("nu", decay, context.g, abs_sq)
+        return map_leaves(subtract_mean, state.debias(nu), state.debias(mu))
 
     state_type = VarianceState if stores_variance else CenteredMomentState
     spec = state_type(Buffer(), Buffer(initial, is_square=True))
@@ -266,9 +266,9 @@ def belief_second_moment(
 
     def compute_v(context: UpdateContext, state: StateAccessor) -> Tree:
         (gamma, one_minus_decay), epsilon = state.get_decay(decay), state.get_hyperparameter(eps)
-        deviation = tree_math.subtract(context.g, context.require("mean"))
+        deviation = optax.tree.sub(context.g, context.require("mean"))
         v = state.accumulate(
-            "nu", gamma, deviation, lambda x: one_minus_decay * trees.abs_sq(x) + epsilon
+            "nu", gamma, deviation, lambda x: one_minus_decay * abs_sq(x) + epsilon
         )
         return state.debias(v)
 

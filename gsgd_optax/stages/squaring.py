@@ -5,13 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from gsgd_optax.extend import (
-    Scalar,
-    Tree,
-    UpdateContext,
-    is_zero,
-    trees,
-)
+from gsgd_optax.extend import Scalar, Tree, UpdateContext, abs_sq, is_zero, map_leaves
 
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
@@ -36,7 +30,7 @@ def clip_terms_for_squaring(context: UpdateContext) -> UpdateContext:
 
 def square(tree: Tree) -> Tree:
     """|x|² at every leaf."""
-    return trees.map_leaves(trees.abs_sq, tree)
+    return map_leaves(abs_sq, tree)
 
 
 @jax.custom_jvp

@@ -9,10 +9,7 @@ import optax
 
 from gsgd_optax.core import sharding, trees
 from gsgd_optax.core.trees import Path, Tree
-from gsgd_optax.precision.master_weights import (
-    MasterWeightsState,
-    get_master_weight,
-)
+from gsgd_optax.precision.master_weights import MasterWeightsState, get_master_weight
 from gsgd_optax.stages.heavy_ball import HeavyBallState, LookaheadHeavyBallState
 from gsgd_optax.stages.learning_rate import CombineMomentsState, LearningRateState
 from gsgd_optax.wrappers.state_tree import (
@@ -35,14 +32,26 @@ def _get_master_weights(params: Tree, nodes: list[StateNode]) -> dict[Path, Any]
     }
 
 
+class _WeightsByKeyPath(dict[Any, Any]):
+    """Weights by JAX key path. A key also finds the weight that an NNX variable holds there."""
+
+    def __init__(self, weights: dict[Path, Any], keys: Any = ()) -> None:
+        self._weights = weights
+        super().__init__({x: weights[path] for x in keys if (path := trees.get_path(x)) in weights})
+
+    def __missing__(self, keys: Any) -> Any:
+        if (path := trees.get_path(keys)) not in self._weights:
+            raise ValueError(
+                f"opt_state has a leaf {trees.format_path(path)} that params lacks: pass the same "
+                "pytree that the optimizer's init received."
+            )
+        return self._weights[path]
+
+
 def add_offsets(weights: dict[Path, Any], offsets: dict[Path, Any], sign: int) -> dict[Path, Any]:
     """`weights + sign * offsets` at the paths of `offsets`."""
-    if missing := offsets.keys() - weights.keys():
-        raise ValueError(
-            f"opt_state has a leaf {trees.format_path(min(missing))} that params lacks: pass the "
-            "same pytree that the optimizer's init received."
-        )
-    return {path: weights[path] + sign * offset for path, offset in offsets.items()}
+    checked_weights = _WeightsByKeyPath(weights)
+    return {path: checked_weights[path] + sign * offset for path, offset in offsets.items()}
 
 
 def replace_leaves(params: Tree, values: dict[Path, Any]) -> Tree:
@@ -96,12 +105,12 @@ def lookahead_params(params: Tree, opt_state: optax.OptState) -> Tree:
 
 
 def eval_params(params: Tree, opt_state: optax.OptState) -> Tree:
-    r"""The iterate $W_k$ to evaluate and ship, for any optimizer.
+    r"""The iterate $W_k$ to evaluate and export, for any optimizer.
 
     It steps back from the lookahead point under `at_lookahead` and `nesterov`, gives the average
     for `average_params` and optax's schedule-free optimizers, and else returns `params`. A state
     type can choose the point itself, with a method `get_eval_params(weights)` that takes and
-    returns a dict from paths to arrays.
+    returns a dict from JAX key paths, as `jax.tree.leaves_with_path` gives them, to arrays.
 
     Examples:
         >>> opt = gx.nesterov(0.1, 0.9)
@@ -117,7 +126,9 @@ def eval_params(params: Tree, opt_state: optax.OptState) -> Tree:
         if node.has_type(LookaheadHeavyBallState) and node.is_at_lookahead:
             points |= add_offsets(get_weights() | points, compute_lookahead_offsets(node), -1)
         elif hasattr(node.values, "get_eval_params"):
-            points |= node.values.get_eval_params(get_weights() | points)
+            keys = (keys for keys, _ in jax.tree.leaves_with_path(params))
+            chosen = node.values.get_eval_params(_WeightsByKeyPath(get_weights() | points, keys))
+            points |= {trees.get_path(keys): x for keys, x in chosen.items()}
         elif isinstance(node.state, optax.contrib.ScheduleFreeState):
             weights, b1 = get_weights() | points, get_array(node.state.b1)
             for path, z in trees.index_by_path(node.state.z).items():

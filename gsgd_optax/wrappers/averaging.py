@@ -7,13 +7,10 @@ import jax.numpy as jnp
 import optax
 
 from gsgd_optax.core import sharding, trees
-from gsgd_optax.core.stage import Transformation
 from gsgd_optax.core.state import evaluate_schedule
-from gsgd_optax.core.trees import Path, Tree
-from gsgd_optax.core.validation import ScalarOrSchedule, as_optimizer, check_decay
-from gsgd_optax.precision.master_weights import (
-    master_weights,
-)
+from gsgd_optax.core.trees import Tree
+from gsgd_optax.core.validation import ScalarOrSchedule, Transformation, as_optimizer, check_decay
+from gsgd_optax.precision.master_weights import master_weights
 from gsgd_optax.wrappers.accessors import eval_params
 from gsgd_optax.wrappers.state_tree import get_array
 
@@ -27,9 +24,9 @@ class AveragedParamsState(NamedTuple):
     current_share: jax.Array
     inner_state: optax.OptState
 
-    def get_eval_params(self, weights: dict[Path, jax.Array]) -> dict[Path, jax.Array]:
+    def get_eval_params(self, weights: dict[Any, jax.Array]) -> dict[Any, jax.Array]:
         share = get_array(self.current_share)
-        averages = trees.index_by_path(self.average).items()
+        averages = jax.tree.leaves_with_path(self.average)
         return {path: _interpolate(x, weights[path], share) for path, x in averages}
 
 

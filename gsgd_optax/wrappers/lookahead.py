@@ -7,12 +7,9 @@ import jax
 import optax
 
 from gsgd_optax.core import sharding, trees
-from gsgd_optax.core.stage import Transformation
 from gsgd_optax.core.trees import Path, Tree
-from gsgd_optax.core.validation import as_optimizer
-from gsgd_optax.precision.master_weights import (
-    master_weights,
-)
+from gsgd_optax.core.validation import Transformation, as_optimizer
+from gsgd_optax.precision.master_weights import master_weights
 from gsgd_optax.stages.heavy_ball import HeavyBallState, LookaheadHeavyBallState
 from gsgd_optax.wrappers.accessors import add_offsets, lookahead_params, replace_leaves
 from gsgd_optax.wrappers.state_tree import (

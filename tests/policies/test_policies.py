@@ -150,12 +150,9 @@ def test_a_line_search_runs_along_a_transformed_direction(name, x64):
 
 def test_a_policy_after_combine_moments_raises_and_names_map_direction():
     stages = gx.ema_first_moment(), gx.combine_moments(), optax.scale_by_sign()
-    for decay in (), (gx.decoupled_weight_decay(0.1),), (gx.quadratic_weight_decay(0.1),):
-        optimizer = optax.chain(*stages, *decay, gx.lr_schedule(1.0, gx.policies.prodigy()))
-        with pytest.raises(ValueError, match=r"raw gradient.*gx\.map_direction"):
-            optimizer.update(START, optimizer.init(START), START)
-    preset = gx.gsgd(1.0, b1=None, b2=None, policy=gx.policies.prodigy())
-    assert_close(preset.update(1.0, preset.init(0.0), 0.0)[0], -1e-6, 1e-12)
+    policy = gx.policies.prodigy()
+    for plain in gx.gsgd(1.0, b1=None, b2=None, policy=policy), gx.lr_schedule(1.0, policy):
+        assert_close(plain.update(1.0, plain.init(0.0), 0.0)[0], -1e-6, 1e-12)
     optimizer = optax.chain(*stages, gx.lr_schedule(1.0, gx.policies.dog()))
     with pytest.raises(ValueError, match=r"follows combine_moments.*gx\.map_direction"):
         gx.eval_params(START, optimizer.init(START))

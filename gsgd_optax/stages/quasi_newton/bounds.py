@@ -5,8 +5,17 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
-from gsgd_optax.extend import Path, Tree, tree_math, trees
+from gsgd_optax.extend import (
+    Path,
+    Tree,
+    format_path,
+    get_weights,
+    index_by_path,
+    look_up_prefix,
+    sum_tree,
+)
 from gsgd_optax.stages.quasi_newton.packing import Leaves, Packing
 
 Bounds: TypeAlias = tuple[Tree, Tree]
@@ -40,7 +49,7 @@ class Box(NamedTuple):
     def contains(self, x: Leaves) -> jax.Array:
         rows = zip(self.limits, x, strict=True)
         outside = [(x < limit[0]) | (x > limit[1]) for limit, x in rows if limit is not None]
-        return tree_math.sum_tree(outside) == 0
+        return sum_tree(outside) == 0
 
     def project_gradient(self, g: Leaves, x: Leaves) -> Leaves:
         """x − project(x − g), without its cancellation."""
@@ -75,7 +84,7 @@ class Box(NamedTuple):
             corrected = jnp.where(x - m > upper, m + ulp, jnp.where(x - m < lower, m - ulp, m))
             return jnp.where(lower <= upper, corrected, jnp.nan)  # Traced bounds cannot raise.
 
-        return self._map_bounded(correct_leaf, tree_math.subtract(x, target), x)
+        return self._map_bounded(correct_leaf, optax.tree.sub(x, target), x)
 
 
 def check_bounds(bounds: Any) -> None:
@@ -87,7 +96,7 @@ def check_bounds(bounds: Any) -> None:
             f"bounds must be a tuple (lower, upper) of scalars or pytrees, got {bounds!r}. Convert "
             "SciPy's list of (min, max) pairs with tuple(np.transpose(pairs))."
         )
-    lowers, uppers = (trees.index_by_path(side, trees.is_none) for side in bounds)
+    lowers, uppers = (index_by_path(side, lambda x: x is None) for side in bounds)
     for path in lowers.keys() & uppers.keys():
         _check_order(path, lowers[path], uppers[path])
 
@@ -101,7 +110,7 @@ def _check_order(path: Path, lower: Any, upper: Any) -> None:
     is_empty = ~(lower <= upper) | (lower == np.inf) | (upper == -np.inf)
     if is_empty.any():
         raise ValueError(
-            f"bounds admit no finite value at {trees.format_path(path)}: got "
+            f"bounds admit no finite value at {format_path(path)}: got "
             f"lower={lower[is_empty][0]} and upper={upper[is_empty][0]}. Pass "
             "bounds=(lower, upper) with lower <= upper, and -inf or inf for no limit."
         )
@@ -109,27 +118,27 @@ def _check_order(path: Path, lower: Any, upper: Any) -> None:
 
 def _index_limits(side: Tree, params: Tree) -> dict[Path, Any]:
     """The entries of one side by path. A list at the path of a weight is an array."""
-    nodes = trees.index_by_path(side, lambda node: isinstance(node, list))
-    array_paths = nodes.keys() & trees.index_by_path(params).keys()
+    nodes = index_by_path(side, lambda node: isinstance(node, list))
+    array_paths = nodes.keys() & index_by_path(params).keys()
     arrays = {path: nodes[path] for path in array_paths if isinstance(nodes[path], list)}
     with jax.ensure_compile_time_eval():
         arrays = {path: jnp.array(entries, float) for path, entries in arrays.items()}
-    return trees.index_by_path(side, trees.is_none) | arrays
+    return index_by_path(side, lambda x: x is None) | arrays
 
 
 def _find_limit(entries: dict[Path, Any], side: str, path: Path, weight: Any) -> Any:
-    found = trees.look_up_prefix(entries, path)
+    found = look_up_prefix(entries, path)
     if not found:
         raise ValueError(
-            f"The {side} bound has no entry for {trees.format_path(path)}, got entries for "
-            f"{[trees.format_path(key) for key in entries]}. Pass a scalar, or a pytree like "
+            f"The {side} bound has no entry for {format_path(path)}, got entries for "
+            f"{[format_path(key) for key in entries]}. Pass a scalar, or a pytree like "
             "params with a scalar, an array or None for each leaf or subtree."
         )
     shape, weight_shape = np.shape(found[0]), np.shape(weight)
     pairs = zip(shape[::-1], weight_shape[::-1], strict=False)
     if len(shape) > len(weight_shape) or any(size not in (1, other) for size, other in pairs):
         raise ValueError(
-            f"The {side} bound of {trees.format_path(path)} must broadcast to the weight's shape "
+            f"The {side} bound of {format_path(path)} must broadcast to the weight's shape "
             f"{weight_shape}, got shape {shape}."
         )
     return found[0]
@@ -149,12 +158,12 @@ def make_box(bounds: Bounds | None, params: Tree) -> Box:
         if dtype not in (jnp.float32, jnp.float64):
             raise TypeError(
                 f"bounds need float32 or float64 weights, got {dtype} at "
-                f"{trees.format_path(path)}. Cast that weight, or set both of its bounds to None."
+                f"{format_path(path)}. Cast that weight, or set both of its bounds to None."
             )
         return (
             jnp.asarray(-jnp.inf if lower is None else lower, dtype),
             jnp.asarray(jnp.inf if upper is None else upper, dtype),
         )
 
-    leaves = trees.index_by_path(params).items()
-    return Box([make_limits(path, leaf) for path, leaf in leaves if trees.is_float(leaf)])
+    leaves = index_by_path(params)
+    return Box([make_limits(path, leaves[path]) for path in index_by_path(get_weights(params))])

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from gsgd_optax.extend import Tree, sharding, tree_math, trees
+from gsgd_optax.extend import Tree, divide_safely, dot, strip_metadata, zeros_like
 from gsgd_optax.stages.quasi_newton.packing import Leaves, Packing
 
 PAIR_BYTES = 256 * 2**20
@@ -74,7 +75,7 @@ class CurvaturePairs(NamedTuple):
         )
         remaining = jnp.where(is_new | is_new[:, None], 0, self.r_inverse)
         column = is_new - (remaining * _compute_products(steps, secant.y)).sum(1)
-        column = tree_math.divide_safely(column, secant.cosine, 0)
+        column = divide_safely(column, secant.cosine, 0)
         return CurvaturePairs(
             steps,
             grad_changes,
@@ -92,15 +93,15 @@ class CurvaturePairs(NamedTuple):
         """Whether one symmetric Hessian explains the newest pair, `secant`, and the one before."""
         index = (self.newest_index - 1) % len(self.step_weights)
         s, y = ([stack[index] for stack in stacks] for stacks in (self.steps, self.grad_changes))
-        ratio = tree_math.divide_safely(secant.norm_ratio, previous_norm_ratio, 0)
-        asymmetry = ratio * tree_math.dot(secant.s, y) - tree_math.dot(secant.y, s)
-        limit = SYMMETRY_TOLERANCE**2 * ratio * secant.cosine * tree_math.dot(s, y)
+        ratio = divide_safely(secant.norm_ratio, previous_norm_ratio, 0)
+        asymmetry = ratio * dot(secant.s, y) - dot(secant.y, s)
+        limit = SYMMETRY_TOLERANCE**2 * ratio * secant.cosine * dot(s, y)
         return (index != self.newest_index) & (asymmetry**2 < limit)
 
     def multiply(self, g: Leaves, gamma: jax.Array, diagonal: Leaves) -> Leaves:
         """H g, for the H that these pairs build from γ·diag(diagonal)."""
         a = (self.r_inverse * _compute_products(self.steps, g)).sum(1)
-        r = tree_math.subtract(g, _combine_entries(self.grad_changes, a))
+        r = optax.tree.sub(g, _combine_entries(self.grad_changes, a))
         r = [gamma * d * x for d, x in zip(diagonal, r, strict=True)]
         c = self.step_weights * a - _compute_products(self.grad_changes, r)
         return add_scaled(r, 1, _combine_entries(self.steps, (self.r_inverse.T * c).sum(1)))
@@ -112,7 +113,7 @@ def init_pairs(weights: Tree, memory: int | None) -> CurvaturePairs:
         size, byte_count = sum(x.size for x in leaves), sum(x.nbytes for x in leaves)
         memory = min(4 * size + 4, 256) if size <= LONG_MEMORY_SIZE else 64
         memory = min(memory, max(PAIR_BYTES // (2 * byte_count + 1), 5))
-    zeros = tuple(Packing(leaves).pack_leaves(sharding.zeros_like(leaves)))
-    stacks = trees.strip_metadata(jax.tree.map(lambda x: jax.lax.broadcast(x, (memory,)), zeros))
-    row = jnp.zeros(memory, trees.get_scalar_dtype(weights))
+    zeros = tuple(Packing(leaves).pack_leaves(zeros_like(leaves)))
+    stacks = strip_metadata(jax.tree.map(lambda x: jax.lax.broadcast(x, (memory,)), zeros))
+    row = jnp.zeros(memory, jnp.result_type(jnp.float32, *(x.real for x in leaves)))
     return CurvaturePairs(stacks, stacks, jnp.diag(row), row, jnp.int32(0))

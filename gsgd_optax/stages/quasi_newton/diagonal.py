@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from gsgd_optax.extend import Tree, sharding, tree_math, trees
+from gsgd_optax.extend import Tree, abs_sq, divide_safely, dot, sum_tree, zeros_like
 from gsgd_optax.stages.quasi_newton.curvature import Secant, compute_max_norm
 from gsgd_optax.stages.quasi_newton.packing import Leaves
 
@@ -11,7 +11,7 @@ SMALL_SIZE = 10  # With fewer weights, their initial magnitudes are taken as the
 
 
 def init_diagonal(weights: Tree) -> Tree:
-    return jax.tree.map(lambda x: sharding.full_like(x, 1, x.real.dtype), weights)
+    return jax.tree.map(lambda x: x.real + 1, zeros_like(weights))
 
 
 def estimate_diagonal(x: Leaves, grad: Leaves) -> Leaves:
@@ -22,12 +22,12 @@ def estimate_diagonal(x: Leaves, grad: Leaves) -> Leaves:
     """
 
     def balance_units(units: Leaves, lower: float, upper: float) -> Leaves:
-        influence = compute_max_norm(tree_math.multiply(units, grad))
-        ratios = (tree_math.divide_safely(influence, jnp.abs(g), 1) for g in grad)
+        influence = compute_max_norm(jax.tree.map(jnp.multiply, units, grad))
+        ratios = (divide_safely(influence, jnp.abs(g), 1) for g in grad)
         return [jnp.clip(jnp.where(influence > 0, ratio, 1), lower, upper) for ratio in ratios]
 
     peak = compute_max_norm(x)
-    units = [tree_math.divide_safely(jnp.abs(w), peak, 0) for w in x]
+    units = [divide_safely(jnp.abs(w), peak, 0) for w in x]
     units = jax.tree.map(lambda u, b: jnp.where(u == 0, b, u), units, balance_units(units, 1e-3, 1))
     floors = balance_units(units, float(jnp.finfo(peak.dtype).eps), 1e-3)
     rows = zip(x, units, floors, strict=True)
@@ -41,12 +41,12 @@ def update_diagonal(diagonal: Leaves, gamma: jax.Array, secant: Secant) -> tuple
     Hessian, D also moves to |sᵢ/yᵢ|. γ is a running geometric mean of ‖s‖/‖y‖ in the metric of D,
     and 0 before the first pair.
     """
-    s_squares, y_squares = (list(map(trees.abs_sq, leaves)) for leaves in (secant.s, secant.y))
+    s_squares, y_squares = (list(map(abs_sq, leaves)) for leaves in (secant.s, secant.y))
     size, info = sum(d.size for d in diagonal), jnp.finfo(gamma.dtype)
 
     def compute_squared_norms(diagonal: Leaves) -> tuple[jax.Array, jax.Array]:
-        s_norm = tree_math.sum_tree(jax.tree.map(jnp.divide, s_squares, diagonal))
-        y_norm = tree_math.dot(y_squares, diagonal)
+        s_norm = sum_tree(jax.tree.map(jnp.divide, s_squares, diagonal))
+        y_norm = dot(y_squares, diagonal)
         return jnp.maximum(s_norm, info.tiny), jnp.maximum(y_norm, info.tiny)
 
     s_norm, y_norm = compute_squared_norms(diagonal)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gsgd_optax.extend import tree_math
+from gsgd_optax.extend import divide_safely
 
 NO_MINIMUM = 1e6
 
@@ -25,11 +25,11 @@ class LineModel(NamedTuple):
 
     def compute_gradient_fraction(self, t: jax.Array) -> jax.Array:
         """The fraction of the step's gradient change that occurs up to t."""
-        return t * (1 + tree_math.divide_safely(6 * self.excess * (1 - t), self.curvature, 0))
+        return t * (1 + divide_safely(6 * self.excess * (1 - t), self.curvature, 0))
 
     def compute_curvature_ratio(self) -> jax.Array:
         """The curvature at the end of the step, relative to the mean."""
-        return 1 - tree_math.divide_safely(6 * self.excess, self.curvature, 0)
+        return 1 - divide_safely(6 * self.excess, self.curvature, 0)
 
     def is_quadratic(self, tolerance: float) -> jax.Array:
         return jnp.abs(6 * self.excess) < tolerance * self.curvature
@@ -39,11 +39,11 @@ class LineModel(NamedTuple):
         initial_curvature = self.curvature + 6 * self.excess
         discriminant = initial_curvature**2 - 24 * self.excess
         root = jnp.sqrt(jnp.where(discriminant > 0, discriminant, 1))
-        t = tree_math.divide_safely(2, initial_curvature + root, NO_MINIMUM)
+        t = divide_safely(2, initial_curvature + root, NO_MINIMUM)
         return jnp.where(discriminant > 0, jnp.minimum(t, NO_MINIMUM), NO_MINIMUM)
 
     def find_backtracking_point(self) -> jax.Array:
         """After a rise, the cubic's minimum, moved halfway to the parabola's if that is smaller."""
-        parabola_minimum = tree_math.divide_safely(0.5, self.compute_change(1.0) + 1, 0)
+        parabola_minimum = divide_safely(0.5, self.compute_change(1.0) + 1, 0)
         t = jnp.where(self.find_minimum() < 1, self.find_minimum(), parabola_minimum)
         return (t + jnp.minimum(t, parabola_minimum)) / 2

@@ -4,14 +4,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from gsgd_optax.extend import tree_math
+from gsgd_optax.extend import dot, normalize_tree, select
 from gsgd_optax.stages.quasi_newton.bounds import Box
-from gsgd_optax.stages.quasi_newton.curvature import (
-    CurvaturePairs,
-    add_scaled,
-    compute_max_norm,
-)
+from gsgd_optax.stages.quasi_newton.curvature import CurvaturePairs, add_scaled, compute_max_norm
 from gsgd_optax.stages.quasi_newton.diagonal import SMALL_SIZE, estimate_diagonal, update_diagonal
 from gsgd_optax.stages.quasi_newton.packing import Leaves
 from gsgd_optax.stages.quasi_newton.trial import (
@@ -62,17 +59,17 @@ def advance_search(
 
     curvature_ratio = jnp.clip(model.compute_curvature_ratio(), 0.2, 2)
     pairs = pairs.scale_newest(jnp.where(should_insert & ~is_interpolated, curvature_ratio, 1))
-    diagonal, gamma = tree_math.select(
+    diagonal, gamma = select(
         should_insert,
         update_diagonal(old.diagonal, search.gamma, trial.secant),
         (old.diagonal, search.gamma),
     )
     if sum(leaf.size for leaf in point.x) < SMALL_SIZE:
         is_start = trial.is_restart & trial.is_finite & (gamma == 0)
-        diagonal = tree_math.select(is_start, estimate_diagonal(point.x, point.grad), diagonal)
+        diagonal = select(is_start, estimate_diagonal(point.x, point.grad), diagonal)
     base = Point(box.snap(point.x, trial.step), point.grad, point.loss)
-    base = tree_math.select(is_interpolated, _interpolate(old.base, point, trial, t), base)
-    base = tree_math.select(is_backtracking | ~trial.is_finite, old.base, base)
+    base = select(is_interpolated, _interpolate(old.base, point, trial, t), base)
+    base = select(is_backtracking | ~trial.is_finite, old.base, base)
 
     # Repeated failures cast doubt on the base, whose gradient may be interpolated and whose loss
     # may have been redefined. The best point is then evaluated again.
@@ -91,7 +88,7 @@ def advance_search(
     target, step_norm, is_valid = _propose_step(
         base, pairs, diagonal, gamma, box, minimum_norm, radius
     )
-    target = tree_math.select(is_backtracking, add_scaled(base.x, fraction, trial.step), target)
+    target = select(is_backtracking, add_scaled(base.x, fraction, trial.step), target)
     search = search._replace(
         base_loss=base.loss,
         radius=radius,
@@ -104,12 +101,12 @@ def advance_search(
         is_loss_ignored=trial.is_loss_ignored,
     )
     pairs = pairs._replace(r_inverse=jnp.where(is_valid, pairs.r_inverse, 0))
-    target = box.project(tree_math.select(should_remeasure, best, target))
+    target = box.project(select(should_remeasure, best, target))
     return Iterate(base, best, diagonal, pairs, search), target
 
 
 def _interpolate(base: Point, point: Point, trial: Trial, t: jax.Array) -> Point:
-    model, grad_change = trial.model, tree_math.subtract(point.grad, base.grad)
+    model, grad_change = trial.model, optax.tree.sub(point.grad, base.grad)
     return Point(
         add_scaled(base.x, t, trial.step),
         add_scaled(base.grad, model.compute_gradient_fraction(t), grad_change),
@@ -138,7 +135,7 @@ def _update_best(
         best_loss=jnp.where(is_best, best_loss, search.best_loss),
         best_gradient_norm=jnp.where(is_best, gradient_norm, search.best_gradient_norm),
     )
-    return tree_math.select(is_best, point.x, old.best), search, is_improved
+    return select(is_best, point.x, old.best), search, is_improved
 
 
 def _update_radius(
@@ -148,8 +145,8 @@ def _update_radius(
 
     The slopes alone can miss a rise of the loss, so steps start shorter and grow slower without it.
     """
-    scale = jnp.maximum(tree_math.compute_norm(point.x), 1)
-    initial_radius, growth, flat_norm = tree_math.select(
+    scale = jnp.maximum(normalize_tree(point.x)[0], 1)
+    initial_radius, growth, flat_norm = select(
         trial.is_loss_ignored,
         (0.03 * scale, jnp.where(t > 1, 2, jnp.where(t > 0.7, 1, 0.5)), 2 * trial.step_norm),
         (0.3 * scale, jnp.where(t > 1.5, 10, jnp.where(t > 0.7, 2, 0.5)), 4 * trial.step_norm),
@@ -175,24 +172,24 @@ def _propose_step(
     radius: jax.Array,
 ) -> tuple[Leaves, jax.Array, jax.Array]:
     """Return project(base − H g) on the free variables, the step norm, and whether gᵀH g > 0."""
-    gradient_norm, g = tree_math.normalize_tree(box.zero_active(base.grad, base.x, base.grad))
+    gradient_norm, g = normalize_tree(box.zero_active(base.grad, base.x, base.grad))
 
     def take_step(
         direction: Leaves, scale: jax.Array | float
     ) -> tuple[Leaves, jax.Array, jax.Array]:
-        norm, direction = tree_math.normalize_tree(direction)
+        norm, direction = normalize_tree(direction)
         norm = jnp.where(gamma > 0, norm * (scale * gradient_norm), radius)
         norm = jnp.where(gradient_norm > 0, jnp.clip(norm, minimum_norm, radius), 0)
-        return box.project(add_scaled(base.x, -norm, direction)), norm, tree_math.dot(direction, g)
+        return box.project(add_scaled(base.x, -norm, direction)), norm, dot(direction, g)
 
     direction = box.zero_active(pairs.multiply(g, gamma, diagonal), base.x, base.grad)
     target, norm, cosine = take_step(direction, 1.0)
     is_valid = (cosine > 0) | (gradient_norm == 0)  # False also if rounding has made it NaN.
     # Projection can turn −H g into an ascent direction, but never the scaled gradient.
-    decrease = tree_math.dot(tree_math.subtract(base.x, target), g)
+    decrease = dot(optax.tree.sub(base.x, target), g)
     is_descent = cosine > 0
     if any(box.limits):
         is_descent &= decrease > 0.1 * norm * cosine
-    fallback = take_step(tree_math.multiply(diagonal, g), gamma)
-    target, norm = tree_math.select(is_descent, (target, norm), fallback[:2])
+    fallback = take_step(jax.tree.map(jnp.multiply, diagonal, g), gamma)
+    target, norm = select(is_descent, (target, norm), fallback[:2])
     return target, norm, is_valid

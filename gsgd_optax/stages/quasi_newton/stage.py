@@ -7,18 +7,20 @@ import jax
 import jax.numpy as jnp
 
 from gsgd_optax.extend import (
-    Path,
     StateAccessor,
     Transformation,
     Tree,
     UpdateContext,
+    average_over_replicas,
     check_count,
     injectable,
     make_stage,
+    match_sharding,
+    normalize_tree,
     require_whole_arrays,
-    sharding,
-    tree_math,
-    trees,
+    select,
+    sum_tree,
+    zeros_like,
 )
 from gsgd_optax.stages.quasi_newton.bounds import Bounds, Box, check_bounds, make_box
 from gsgd_optax.stages.quasi_newton.curvature import init_pairs
@@ -26,7 +28,6 @@ from gsgd_optax.stages.quasi_newton.diagonal import init_diagonal
 from gsgd_optax.stages.quasi_newton.packing import Leaves, Packing
 from gsgd_optax.stages.quasi_newton.search import Iterate, advance_search
 from gsgd_optax.stages.quasi_newton.trial import Point, SearchState, evaluate_trial
-from gsgd_optax.stages.regularization import check_proximal_compatibility
 
 
 class QuasiNewtonState(NamedTuple):
@@ -40,19 +41,14 @@ class QuasiNewtonState(NamedTuple):
     pairs: Any
     search: Any
 
-    def get_eval_params(self, weights: dict[Path, Any]) -> dict[Path, jax.Array]:
+    def get_eval_params(self, weights: dict[Any, Any]) -> dict[Any, jax.Array]:
         """The best point, for `eval_params`."""
         (flags,), points = jax.tree.leaves(self.has_best), {}
-        for index, (path, best) in enumerate(trees.index_by_path(self.best).items()):
-            if path not in weights:
-                raise ValueError(
-                    f"opt_state has a leaf {trees.format_path(path)} that params lacks: pass the "
-                    "same pytree that the optimizer's init received."
-                )
+        for index, (path, best) in enumerate(jax.tree.leaves_with_path(self.best)):
             flag = flags[..., index, 0]  # The leading axes are those of a vmap.
             flag = jnp.expand_dims(flag, range(flag.ndim, best.ndim))
-            current = trees.cast(weights[path], best.dtype)
-            points[path] = tree_math.select(flag, best, current)
+            current = jnp.asarray(weights[path], best.dtype)
+            points[path] = select(flag, best, current)
         return points
 
 
@@ -67,13 +63,14 @@ def _read_loss(value: Any, grads: Leaves, dtype: Any) -> tuple[jax.Array, jax.Ar
     if jnp.ndim(value) or jnp.iscomplexobj(value):
         raise ValueError(f"value must be the loss as a real scalar, got {jax.typeof(value)}")
     eps = max(float(jnp.finfo(jnp.result_type(value, float)).eps), float(jnp.finfo(dtype).eps))
-    gradient_norm = tree_math.compute_norm(grads)
-    loss = tree_math.average_over_replicas(trees.cast(value, dtype), gradient_norm)
+    gradient_norm = normalize_tree(grads)[0]
+    loss = average_over_replicas(jnp.asarray(value, dtype), gradient_norm)
     return loss, jnp.where(jnp.isfinite(loss), eps * jnp.abs(loss), 0)
 
 
 def _compute_direction(context: UpdateContext, state: StateAccessor, box: Box) -> Leaves:
-    params, structure = trees.flatten(context.params)
+    params = jax.tree.leaves(context.params)
+    structure: Any = jax.tree.structure(context.params)
     is_skipped = jax.tree.leaves(context.skipped)
     base_x, base_grad, best, diagonal = (
         jax.tree.leaves(state[name]) for name in ("base", "base_grad", "best", "diagonal")
@@ -81,8 +78,8 @@ def _compute_direction(context: UpdateContext, state: StateAccessor, box: Box) -
     # A weight without a gradient counts as fixed at the base.
     x = [b if skip else p for skip, p, b in zip(is_skipped, params, base_x, strict=True)]
     box = Box([None if skip else pair for skip, pair in zip(is_skipped, box.limits, strict=True)])
-    grads = [trees.cast(g, p.dtype) for g, p in zip(jax.tree.leaves(context.g), x, strict=True)]
-    x, grads = (list(map(sharding.match_sharding, leaves, base_x)) for leaves in (x, grads))
+    grads = [jnp.asarray(g, p.dtype) for g, p in zip(jax.tree.leaves(context.g), x, strict=True)]
+    x, grads = (list(map(match_sharding, leaves, base_x)) for leaves in (x, grads))
     base_grad = [g if skip else b for skip, g, b in zip(is_skipped, grads, base_grad, strict=True)]
     packing = Packing(params)
     x, grads, base_x, base_grad, best, diagonal = map(
@@ -102,20 +99,21 @@ def _compute_direction(context: UpdateContext, state: StateAccessor, box: Box) -
     new, target = advance_search(old, point, trial, box, 0.0 if loss_ulp is None else loss_ulp)
 
     # There is no point to return to if the start, or the best point itself, is not finite.
-    is_lost = ~trial.is_finite & (~trial.is_requested | (tree_math.compute_distance(x, best) == 0))
+    is_at_best = sum_tree(list(map(jnp.not_equal, x, best))) == 0
+    has_no_finite_point = ~trial.is_finite & (~trial.is_requested | is_at_best)
     fallback = [jnp.where(is_feasible, jnp.nan, leaf) for leaf in box.project(x)]
-    target = tree_math.select(is_lost, fallback, target)
+    target = select(has_no_finite_point, fallback, target)
 
     weight_fields = {"base": new.base.x, "base_grad": new.base.grad, "best": new.best}
     for name, leaves in (weight_fields | {"diagonal": new.diagonal}).items():
         state.set_value(name, structure.unflatten(packing.unpack_leaves(leaves)))
-    state.set_value("has_best", has_gradient & ~is_lost)
+    state.set_value("has_best", has_gradient & ~has_no_finite_point)
     state.set_value("pairs", new.pairs)
     state.set_value("search", new.search)
     return packing.unpack_leaves(box.compute_difference(x, target))
 
 
-@injectable
+@injectable(static=["memory", "bounds"])
 def quasi_newton(memory: int | None = None, *, bounds: Bounds | None = None) -> Transformation:
     r"""L-BFGS (Nocedal 1980) as $A$: $m \approx H^{-1} g$, for a deterministic loss and rate 1.
 
@@ -140,18 +138,17 @@ def quasi_newton(memory: int | None = None, *, bounds: Bounds | None = None) -> 
 
     def update(context: UpdateContext, state: StateAccessor) -> UpdateContext:
         params = context.require("params")
-        check_proximal_compatibility(context)
         require_whole_arrays(context.stage_name, context.g)
         if not any(x.size for x in jax.tree.leaves(params)):
             return context.write(m=context.g)
         with jax.numpy_dtype_promotion("standard"):
             m = _compute_direction(context, state, make_box(bounds, context.input_params))
-        return context.write(m=trees.flatten(params)[1].unflatten(m))
+        return context.write(m=jax.tree.unflatten(jax.tree.structure(params), m))
 
     spec = QuasiNewtonState(
-        base=sharding.zeros_like,
-        base_grad=sharding.zeros_like,
-        best=sharding.zeros_like,
+        base=zeros_like,
+        base_grad=zeros_like,
+        best=zeros_like,
         has_best=lambda weights: jnp.zeros((len(jax.tree.leaves(weights)), 1), bool),
         diagonal=init_diagonal,
         pairs=functools.partial(init_pairs, memory=memory),

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from gsgd_optax.extend import tree_math
+from gsgd_optax.extend import divide_safely, dot, normalize_tree, select, sum_tree
 from gsgd_optax.stages.quasi_newton.bounds import Box
 from gsgd_optax.stages.quasi_newton.curvature import Secant
 from gsgd_optax.stages.quasi_newton.line_model import LineModel
@@ -66,34 +67,32 @@ def evaluate_trial(
 ) -> Trial:
     """Compare `point` with `base`. `loss_ulp` is None if no loss was passed."""
     eps = jnp.finfo(point.loss.dtype).eps
-    nonfinite_count = tree_math.sum_tree([~jnp.isfinite(g) for g in point.grad])
+    nonfinite_count = sum_tree([~jnp.isfinite(g) for g in point.grad])
     is_finite = (nonfinite_count == 0) & jnp.isfinite(point.loss)
-    step = tree_math.subtract(point.x, base.x)
-    grad_change = tree_math.subtract(tree_math.select(is_finite, point.grad, base.grad), base.grad)
-    step_norm, s = tree_math.normalize_tree(step)
-    change_norm, y = tree_math.normalize_tree(box.zero_unmoved(grad_change, step))
-    cosine, descent_rate = tree_math.dot(s, y), -tree_math.dot(base.grad, s)
+    step = optax.tree.sub(point.x, base.x)
+    grad_change = optax.tree.sub(select(is_finite, point.grad, base.grad), base.grad)
+    step_norm, s = normalize_tree(step)
+    change_norm, y = normalize_tree(box.zero_unmoved(grad_change, step))
+    cosine, descent_rate = dot(s, y), -dot(base.grad, s)
     products = [jnp.abs((a.conj() * b).real) for a, b in zip(s, y, strict=True)]
-    sign_agreement = tree_math.divide_safely(cosine, tree_math.sum_tree(products), 0)
-    secant = Secant(
-        s, y, cosine, tree_math.divide_safely(step_norm, change_norm, 0), sign_agreement
-    )
+    sign_agreement = divide_safely(cosine, sum_tree(products), 0)
+    secant = Secant(s, y, cosine, divide_safely(step_norm, change_norm, 0), sign_agreement)
 
     # A longer step than requested means that the caller has replaced the params.
-    rounding_error = 4 * eps * (tree_math.compute_norm(point.x) + search.radius)
+    rounding_error = 4 * eps * (normalize_tree(point.x)[0] + search.radius)
     is_requested = has_base & (step_norm <= 2 * search.step_norm + rounding_error)
     is_restart = ~is_requested | (search.failure_count >= REMEASURE_FAILURE_COUNT)
     is_stalled = ~is_restart & is_finite & ~(descent_rate > 0)
     is_line_step = ~is_restart & ~is_stalled
 
     model_unit = descent_rate * step_norm
-    curvature = tree_math.divide_safely(change_norm * secant.cosine, descent_rate, 0)
+    curvature = divide_safely(change_norm * secant.cosine, descent_rate, 0)
     curvature = jnp.clip(curvature, -1e15, 1e15)
     excess, is_loss_ignored = jnp.zeros_like(curvature), jnp.asarray(True)
     last_excess = search.last_excess
     if loss_ulp is not None:
         loss_change = jnp.where(is_finite, point.loss - base.loss, 0)
-        excess = tree_math.divide_safely(loss_change, model_unit, 0) + 1 - curvature / 2
+        excess = divide_safely(loss_change, model_unit, 0) + 1 - curvature / 2
         excess = jnp.clip(excess, -1e15, 1e15)
         is_resolved = jnp.abs(excess) * model_unit > LOSS_ERROR_ULPS * loss_ulp
         is_measured = is_line_step & is_finite

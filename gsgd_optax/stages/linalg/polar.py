@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gsgd_optax.core.trees import abs_sq
-from gsgd_optax.matrix.products import adjoint, multiply, scale_to_unit_max
+from gsgd_optax.extend import abs_sq
+from gsgd_optax.stages.linalg.products import adjoint, multiply, scale_to_unit_max
 
 Coefficients = tuple[tuple[float, float, float], ...]
 

@@ -1,27 +1,12 @@
 """Products of stacks of matrices, at a stated precision."""
 
-from collections.abc import Callable
-from typing import Any
-
 import jax
 import jax.numpy as jnp
-import optax
 
 
 def multiply(a: jax.Array, b: jax.Array, precision: str = "highest") -> jax.Array:
     """a @ b. `precision` applies to float32 and wider; 16-bit operands multiply exactly anyway."""
     return jnp.matmul(a, b, precision=precision if a.dtype.itemsize > 2 else "default")
-
-
-def call_rounded(function: Callable[..., Any], dtype: Any, *operands: Any) -> Any:
-    """`function(*operands)`. An accelerator passes float32 operands in `dtype`, if there is one."""
-    if dtype is None or any(x.dtype != jnp.float32 for x in jax.tree.leaves(operands)):
-        return function(*operands)
-
-    def call_in_dtype(*operands: Any) -> Any:
-        return optax.tree.cast(function(*optax.tree.cast(operands, dtype)), jnp.float32)
-
-    return jax.lax.platform_dependent(*operands, cpu=function, default=call_in_dtype)
 
 
 def adjoint(x: jax.Array) -> jax.Array:

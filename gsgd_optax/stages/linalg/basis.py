@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gsgd_optax.matrix import qr
-from gsgd_optax.matrix.products import adjoint, multiply, scale_to_unit_max
+from gsgd_optax.stages.linalg import qr
+from gsgd_optax.stages.linalg.products import adjoint, multiply, scale_to_unit_max
 
 
 def _regularize_target(power: jax.Array, u: jax.Array) -> jax.Array:

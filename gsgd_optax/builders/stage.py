@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from types import MappingProxyType
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from gsgd_optax.builders.accessor import StateAccessor
 from gsgd_optax.core import sharding, trees
 from gsgd_optax.core.state import (
     MEAN_LOG_DECAY,
@@ -15,15 +17,12 @@ from gsgd_optax.core.state import (
     Counter,
     LeafArray,
     StageState,
-    StateAccessor,
     compute_log_decay,
 )
 from gsgd_optax.core.trees import Tree
 from gsgd_optax.core.update_context import UpdateContext
-from gsgd_optax.core.validation import ScalarOrSchedule
+from gsgd_optax.core.validation import ScalarOrSchedule, Transformation
 from gsgd_optax.precision import storage
-
-Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 
 
 class StackableStage(optax.GradientTransformationExtraArgs):
@@ -69,7 +68,7 @@ def make_stage(
         )
     state_dtype = storage.check_state_dtype(state_dtype)
     has_buffers = any(isinstance(field, Buffer) for field in jax.tree.leaves(spec))
-    scalar_names = {*(scalars or {}), *(() if debias_decay is None else (MEAN_LOG_DECAY,))}
+    scalar_names = sorted([*(scalars or {}), *([] if debias_decay is None else [MEAN_LOG_DECAY])])
 
     def init_state(params: Tree) -> StageState:
         params = trees.materialize(params)
@@ -100,10 +99,10 @@ def make_stage(
 
     def update_state(grads: Any, state: Any, params: Tree = None, **extra: Any) -> tuple[Any, Any]:
         is_own_state = isinstance(state, StageState) and isinstance(state.values, type(spec))
-        if not is_own_state or state.scalars.keys() != scalar_names:
+        if not is_own_state or sorted(state.scalars) != scalar_names:
             raise ValueError(
                 f"This state is not from this optimizer's init: {name} expects "
-                f"{type(spec).__name__} with the scalars {sorted(scalar_names)}, got "
+                f"{type(spec).__name__} with the scalars {scalar_names}, got "
                 f"{type(getattr(state, 'values', state)).__name__}. Restore a checkpoint with "
                 "optimizer.init(params) as its target, or convert it with gx.import_state."
             )
@@ -112,7 +111,7 @@ def make_stage(
         if stored is not None:
             _check_shapes(stored, context.g)
         accessor = StateAccessor(state, spec, context, debias_decay)
-        return _check_output(name, update(context, accessor), context), accessor.build_state()
+        return _exit_stage(name, update(context, accessor), context), accessor.build_state()
 
     return (StackableStage if is_elementwise else Transformation)(init_state, update_state)
 
@@ -138,7 +137,7 @@ def make_stateless_stage(
 
     def update_state(grads: Any, state: Any, params: Tree = None, **extra: Any) -> tuple[Any, Any]:
         context = _enter_stage(name, grads, params, extra, None)
-        return _check_output(name, update(context), context), state
+        return _exit_stage(name, update(context), context), state
 
     stage_type = StackableStage if is_elementwise else Transformation
     return stage_type(lambda _: optax.EmptyState() if state is None else state, update_state)
@@ -148,12 +147,19 @@ def _enter_stage(name: str, grads: Any, params: Tree, extra: Any, stored: Tree) 
     context = grads
     if not isinstance(grads, UpdateContext):
         context = UpdateContext.from_gradients(grads, params, stored)
-    return dataclasses.replace(context, stage_names=(*context.stage_names, name), extra_args=extra)
+    return dataclasses.replace(
+        context,
+        stage_names=(*context.stage_names, name),
+        extra_args=MappingProxyType(extra),
+        read_terms=set(context.read_terms),  # The stage's own record, until it returns.
+    )
 
 
-def _check_output(name: str, output: Any, context: UpdateContext) -> Any:
+def _exit_stage(name: str, output: Any, context: UpdateContext) -> Any:
     if output is None and context.g is not None:
         raise TypeError(f"The update of {name} returned None: return context.write(...).")
+    if isinstance(output, UpdateContext):
+        return dataclasses.replace(output, read_terms=frozenset(output.read_terms))
     return output
 
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gsgd_optax.core.trees import abs_sq
-from gsgd_optax.matrix.products import adjoint, multiply
+from gsgd_optax.extend import abs_sq
+from gsgd_optax.stages.linalg.products import adjoint, multiply
 
 MAX_REFLECTED_COLUMNS = 32
 _BLOCK_SIZE = 256

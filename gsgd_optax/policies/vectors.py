@@ -1,0 +1,47 @@
+"""The operations on whole trees that several policies share."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from gsgd_optax.extend import AxisName, Tree, compute_norm, divide_safely, dot, select
+
+
+def compare_vectors(
+    a: Tree, b: Tree, axis_name: AxisName = None, *, origins: tuple[Tree, Tree] = (None, None)
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The norms of a − origins[0] and b − origins[1], and their cosine, at any scale."""
+    pairs = list(zip((a, b), origins, strict=True))
+    a_norm, b_norm = (compute_norm(x, axis_name, origin=origin) for x, origin in pairs)
+
+    def scale_vector(x: Tree, origin: Tree, norm: jax.Array) -> Tree:
+        # The reversed differences have the same product. XLA would store a shared difference.
+        vector = x if origin is None else optax.tree.sub(origin, x)
+        return optax.tree.scale(divide_safely(1, norm, 0), vector)
+
+    cosine = dot(scale_vector(*pairs[0], a_norm), scale_vector(*pairs[1], b_norm), axis_name)
+    return a_norm, b_norm, cosine
+
+
+def clip_learning_rate(
+    alpha: jax.Array, params: Tree, direction: Tree, axis_name: AxisName
+) -> jax.Array:
+    """Cut `alpha` to a step of the weights' norm if its step is over 10,000 times that norm."""
+    unit_rate = divide_safely(
+        jnp.maximum(compute_norm(params, axis_name), 1),
+        compute_norm(direction, axis_name),
+        jnp.inf,
+    )
+    return jnp.where(alpha > 1e4 * unit_rate, unit_rate, alpha)
+
+
+def multiply(a: Tree, b: Tree) -> Tree:
+    return jax.tree.map(jnp.multiply, a, b)
+
+
+def overwrite(old: Tree, new: Tree, magnitude: jax.Array) -> Tree:
+    """`new`, made to wait for a scalar that is never negative and was computed from `old`.
+
+    XLA can then write it into the buffers of `old`, which it would otherwise copy first.
+    """
+    return select(magnitude < 0, old, new)

@@ -1,0 +1,1 @@
+"""The linear algebra of the built-in matrix stages, on stacks of matrices."""
