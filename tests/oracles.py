@@ -135,12 +135,30 @@ def one_sided_soap(grads, alpha):
     return W
 
 
+def reference_soap(compute_gradient, W, rates, b=0.95):
+    """As Vyas et al. run it: the first gradient gives the eigenvectors, and takes no step."""
+    G = compute_gradient(W)
+    L, R, M, V = G @ G.T, G.T @ G, 0, 0
+    QL, QR = (np.linalg.eigh(C)[1][:, ::-1] for C in (L, R))
+    for t, alpha in enumerate(rates[1:], 1):
+        G = compute_gradient(W)
+        M, V = b * M + (1 - b) * G, b * V + (1 - b) * (QL.T @ G @ QR) ** 2
+        W = W - alpha * QL @ (QL.T @ M @ QR / (np.sqrt(V) + 1e-8)) @ QR.T / np.sqrt(1 - b**t)
+        L, R = b * L + G @ G.T, b * R + G.T @ G
+        if t % 10 == 0:
+            QL, QR = np.linalg.qr(L @ QL)[0], np.linalg.qr(R @ QR)[0]
+    return W
+
+
 def soap(W, grads, alpha, b1, b2, eps, decay, interval, leads):
     """Algorithm 3 of Vyas et al. 2024, refreshed after each of the first 10 steps too.
 
     Each side is refreshed `leads` steps before the end of an interval, or never for a lead of None.
     """
-    QL, QR = map(np.eye, W.shape)
+    QL, QR = (
+        np.eye(len(G)) if lead is None else refresh_basis(G @ G.T, np.eye(len(G)))
+        for G, lead in zip((grads[0], grads[0].T), leads, strict=True)
+    )
     L = R = M = V = 0
     for t, G in enumerate(grads, 1):
         M = b1 * M + (1 - b1) * G

@@ -242,9 +242,10 @@ def test_an_eager_step_shares_no_buffer(name):
 
 @pytest.mark.parametrize("name", ["muon", "soap", "lion", "adafactor", "ademamix", "lamb", "lars"])
 def test_inject_hyperparams_needs_no_static_args(name):
-    params = make_params()
+    params, make = make_params(), getattr(gx, name)
+    options = {"max_size": 2} if name == "soap" else {}  # The longer side has a null space.
     actual, expected = (
         jax.jit(x.update)(params, x.init(params), params)[0]
-        for x in (optax.inject_hyperparams(getattr(gx, name))(RATE), getattr(gx, name)(RATE))
+        for x in (optax.inject_hyperparams(make)(RATE, **options), make(RATE, **options))
     )
     chex.assert_trees_all_close(actual, expected, rtol=1e-4)

@@ -156,9 +156,9 @@ def look_up_prefix(entries: dict[Path, Any], path: Path) -> list[Any]:
     return [entries[path[:n]] for n in range(len(path), -1, -1) if path[:n] in entries][:1]
 
 
-def is_function(value: Any) -> bool:
-    """Whether `value` is a function and not a pytree. An Equinox model is callable too."""
-    return callable(value) and all(map(callable, jax.tree.leaves(value)))
+def is_function(value: Any, params: Tree) -> bool:
+    """Whether `value` is a function, and not a pytree with the type of a callable `params`."""
+    return callable(value) and type(value) is not type(params)
 
 
 def broadcast_mask(mask: Any, params: Tree, weights: Tree) -> Tree:
@@ -166,7 +166,7 @@ def broadcast_mask(mask: Any, params: Tree, weights: Tree) -> Tree:
 
     Leaves are matched by path, so that a mask for the whole model also works inside a partition.
     """
-    mask = mask(params) if is_function(mask) else mask
+    mask = mask(params) if is_function(mask, params) else mask
     flags = index_by_path(True if mask is None else mask)
 
     def get_flag(keys: jax.tree_util.KeyPath, _: Any) -> Any:

@@ -20,7 +20,9 @@ __all__ = ["ParamRole", "infer_roles", "split_model"]
 def infer_roles(params: Tree, roles: Any = None) -> Tree:
     """A `ParamRole` at each leaf of `params`. `roles` overrides them, as in `describe_params`."""
     leaves = [(trees.get_path(keys), x) for keys, x in jax.tree.leaves_with_path(params)]
-    overrides = {} if trees.is_function(roles) else trees.index_by_path(roles, trees.is_none)
+    overrides = (
+        {} if trees.is_function(roles, params) else trees.index_by_path(roles, trees.is_none)
+    )
     unknown_paths = overrides.keys() - {
         path[:n] for path, _ in leaves for n in range(len(path) + 1)
     }
@@ -31,7 +33,7 @@ def infer_roles(params: Tree, roles: Any = None) -> Tree:
         )
     leaf_roles = []
     for (path, x), role in zip(leaves, infer_leaf_roles(params), strict=True):
-        if trees.is_function(roles):
+        if trees.is_function(roles, params):
             override = roles(trees.format_path(path))
         else:
             override = next(iter(trees.look_up_prefix(overrides, path)), None)

@@ -82,7 +82,7 @@ def _convert_dimension_numbers(numbers: Any, params: Tree) -> Tree:
         fan_in, fan_out = ((a,) if isinstance(a, int) else tuple(a) for a in entry)
         return ParamRole("matrix", fan_in, fan_out)
 
-    numbers = numbers(params) if trees.is_function(numbers) else numbers
+    numbers = numbers(params) if trees.is_function(numbers, params) else numbers
     return jax.tree.map(convert_entry, numbers, is_leaf=is_entry)
 
 
@@ -196,9 +196,9 @@ def soap(
     GPU, whose error is far below the noise of a gradient.
 
     Examples:
-        >>> opt, params = gx.soap(0.1), jnp.zeros((1, 2))
-        >>> print(opt.update(params + 3, opt.init(params), params)[0])
-        [[-0.100 -0.100]]
+        >>> opt, params = gx.soap(0.1), jnp.zeros((2, 2))
+        >>> print(jnp.diag(opt.update(jnp.diag(jnp.array([3, 0.5])), opt.init(params), params)[0]))
+        [-0.100 -0.100]
     """
     check_decay.constant(b2=b2)
     return make_preset(

@@ -1,13 +1,18 @@
 """The chain of `gx.pytorch.muon`."""
 
+import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
+from gsgd_optax.core.trees import get_path
 from gsgd_optax.extend import (
+    ParamRole,
     Scalar,
     ScalarOrSchedule,
     Transformation,
+    Tree,
     UpdateContext,
     check_decay,
     check_nonnegative,
@@ -44,7 +49,7 @@ def muon(
     r"""`torch.optim.Muon`: $W \leftarrow W - \alpha_k\,(s\,UV^T + \lambda W)$, in bfloat16.
 
     As in PyTorch, it takes only matrices, embeddings included: partition the vectors off. A
-    `weight` is (fan-out, fan-in), as PyTorch stores it, and a Flax `kernel` is its transpose.
+    2-D leaf is (fan-out, fan-in), as PyTorch stores it, unless it is a Flax `kernel`.
 
     Examples:
         >>> opt, params = gx.pytorch.muon(0.1), jnp.zeros((1, 1))
@@ -58,8 +63,18 @@ def muon(
             f'adjust_lr_fn must be None, "original" or "match_rms_adamw", got {adjust_lr_fn!r}'
         )
 
+    def get_roles(weights: Tree) -> Any:
+        def get_role(keys: Any, weight: jax.Array, inferred: ParamRole) -> Any:
+            if weight.ndim != 2:
+                return "vector" if inferred.kind == "vector" else "matrix"
+            is_kernel = get_path(keys)[-1:] == ("kernel",)
+            return ParamRole("matrix", (0,), (1,)) if is_kernel else ParamRole("matrix", (1,), (0,))
+
+        inferred = infer_roles(weights, roles)
+        return jax.tree.map_with_path(get_role, weights, inferred) if roles is None else roles
+
     def require_matrices(context: UpdateContext) -> UpdateContext:
-        for path, role in index_by_path(infer_roles(context.g, roles)).items():
+        for path, role in index_by_path(infer_roles(context.g, get_roles(context.g))).items():
             if role.kind == "vector":
                 raise ValueError(
                     f"pytorch.muon takes only matrices, but {format_path(path)} is not one: "
@@ -67,20 +82,24 @@ def muon(
                 )
         return context
 
-    scale = make_muon_scale(0.2 if adjust_lr_fn == "match_rms_adamw" else None)
-    kinds = ("matrix", "head", "embedding")
+    make_stage = functools.partial(
+        orthogonalize,
+        ns_coefficients,
+        ns_steps,
+        scale=make_muon_scale(0.2 if adjust_lr_fn == "match_rms_adamw" else None),
+        eps=eps,
+        normalization="clamped_frobenius",
+        dtype=ns_dtype,
+        kinds=("matrix", "head", "embedding"),
+    )
+
+    def update_direction(context: UpdateContext, *args: Any, **extra: Any) -> Any:
+        return make_stage(roles=get_roles(context.g)).update(context, *args, **extra)
+
     return make_preset(
         make_stateless_stage("pytorch.muon", require_matrices),
         make_first_moment_stage(momentum, nesterov, state_dtype, debias=False),
-        orthogonalize(
-            ns_coefficients,
-            ns_steps,
-            scale=scale,
-            eps=eps,
-            dtype=ns_dtype,
-            kinds=kinds,
-            roles="matrix" if roles is None else roles,  # PyTorch splits no fused kernel.
-        ),
+        Transformation(make_stage().init, update_direction),
         make_decay_stage(weight_decay, None),
         lr_schedule(lr),
         state_dtype=state_dtype,

@@ -59,11 +59,12 @@ def _rotate_stack(
     return call_rounded(rotate_sides, dtype, x, bases)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7), inline=True)
+@functools.partial(jax.jit, static_argnums=(5, 6, 7, 8), inline=True)
 def _update_basis(
     basis: Basis,
     g: jax.Array,
     is_due: jax.Array,
+    is_first: jax.Array,
     decay: Scalar,
     side: int,
     adds_every_gradient: bool,
@@ -73,11 +74,18 @@ def _update_basis(
     """The basis for this step, and that for the next."""
 
     def add_gradient(basis: Basis, g: jax.Array) -> Basis:
-        return basis.add_gradient(adjoint(g) if side else g, decay, precision)
+        factor = jnp.where(is_first, 0, decay).astype(g.dtype)  # The first one counts once.
+        return basis.add_gradient(adjoint(g) if side else g, factor, precision)
 
     def refresh_basis(basis: Basis, g: jax.Array) -> Basis:
-        if not adds_every_gradient:
-            basis = add_gradient(basis, scale_to_unit_max(g.astype(basis[0].dtype))[0])
+        def add_unit_gradient() -> Basis:
+            return add_gradient(basis, scale_to_unit_max(g.astype(basis[0].dtype))[0])
+
+        # A first step in the identity basis would leave its squares in v, at the wrong indices.
+        if adds_every_gradient:
+            basis = jax.lax.cond(is_first, add_unit_gradient, lambda: basis)
+        else:
+            basis = add_unit_gradient()
         return basis.refresh_vectors(precision)
 
     # A conditional stores its operands, so it takes the gradient as it was stacked.
@@ -118,8 +126,9 @@ def eigenbasis(
         two_sided: Whether to rotate the fan-out too. Otherwise $V = I$.
         max_size: An axis longer than this is not rotated.
         refresh_interval: The steps between refreshes, with every gradient added to the average
-            after its step. By default the interval is a tenth of the run so far, from 10 to 100,
-            and only the gradient of a refresh is added, scaled to a largest entry of 1.
+            after its step, and the first basis from the first gradient. By default the interval is
+            a tenth of the run so far, from 10 to 100, and only the gradient of a refresh is added,
+            scaled to a largest entry of 1.
         precision: That of the rotations, as in `jnp.matmul`.
         dtype: With `bfloat16`, a GPU or TPU stacks and rotates large matrices in that dtype.
         kinds: The roles to rotate.
@@ -168,7 +177,7 @@ def eigenbasis(
                 if basis is not None:
                     is_due = (k <= _WARMUP_STEP_COUNT) | (countdown == next(phases))
                     sides[side] = _update_basis(
-                        basis, g.stacks[index], is_due, gamma, side, *options
+                        basis, g.stacks[index], is_due, k == 0, gamma, side, *options
                     )
             return tuple(BasisPair(*x) for x in zip(*sides, strict=True))
 

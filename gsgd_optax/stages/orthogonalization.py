@@ -56,8 +56,8 @@ def orthogonalize(
         iteration_count: The number of iterations.
         scale: A function `(fan_in, fan_out) -> factor` for the result.
         eps: $\varepsilon$.
-        normalization: The norm: `"frobenius"`, `"spectral"`, `"schatten"` (order 4), or `"aol"`,
-            which scales each row.
+        normalization: The norm: `"frobenius"`, `"spectral"`, `"schatten"` (order 4), `"aol"`,
+            which scales each row, or `"clamped_frobenius"`, PyTorch's $\max(\|D\|, \varepsilon)$.
         dual_scale: Whether to multiply the result by its inner product with $D$.
         keep_norm: Whether to give the result the Frobenius norm of $D$.
         dtype: That of the iterations. By default float32 weights use bfloat16 on a GPU or TPU,

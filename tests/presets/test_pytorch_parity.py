@@ -128,18 +128,18 @@ def test_gives_the_numbers_that_differ_from_optax_conventions(optimizer, weight,
 )
 def test_muon_follows_torch_to_bfloat16_rounding(options, torch):
     rng = np.random.default_rng(0)
-    for shape in (48, 16), (16, 20):
-        start, grads = rng.normal(size=shape), rng.normal(size=(20, *shape))
+    for shape, scale in ((48, 16), 1.0), ((16, 20), 1e-7):
+        start, grads = rng.normal(size=shape), scale * rng.normal(size=(20, *shape))
         weight = torch.tensor(start, requires_grad=True)
         baseline = torch.optim.Muon([weight], 0.05, **options)
         for g in grads:
             weight.grad = torch.tensor(g)
             baseline.step()
-        params = {"weight": start, "kernel": start.T, "qkv.weight": start}
-        grads = {"weight": grads, "kernel": grads.mT, "qkv.weight": grads}
+        names = "weight", "qkv.weight", "embed.weight", "w1", "kernel"
+        params, grads = ({k: x.mT if k == "kernel" else x for k in names} for x in (start, grads))
         actual = apply_gradients(gx.pytorch.muon(0.05, **options), params, grads)[0]
         expected = weight.detach().numpy()
-        for x in actual["weight"], actual["kernel"].T, actual["qkv.weight"]:
+        for x in (actual | {"kernel": actual["kernel"].T}).values():
             assert np.linalg.norm(x - expected) < 0.015 * np.linalg.norm(expected - start)
 
 

@@ -8,8 +8,9 @@ import optax
 import pytest
 
 import gsgd_optax as gx
+from gsgd_optax.stages.linalg.qr import compute_q_factor
 from tests import oracles
-from tests.helpers import apply_gradients, assert_close
+from tests.helpers import apply_gradients, assert_close, run_optimizer
 
 
 def test_eigenbasis_follows_literal_one_sided_soap(x64):
@@ -97,6 +98,13 @@ def test_blocks_of_columns_give_the_q_of_lapack(x64):
     assert_close(u, oracles.refresh_basis(grads[0] @ grads[0].T, np.eye(301)), 1e-9)
 
 
+def test_the_blocks_of_an_accelerator_give_the_q_of_lapack(monkeypatch, x64):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
+    target = np.random.default_rng(0).normal(size=(301, 301))
+    q, r = np.linalg.qr(target)
+    assert_close(compute_q_factor(target[None], "highest")[0], q * np.sign(np.diag(r)), 1e-9)
+
+
 @pytest.mark.parametrize("optimizer", [gx.soap(0.1), gx.auto(10)], ids=["soap", "auto"])
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_an_accelerator_calls_no_qr_or_lu_solver(optimizer, platform):
@@ -128,11 +136,21 @@ def test_a_stage_that_reduces_over_a_leaf_sees_each_leaf_by_itself(x64):
     assert_close(np.array(optimizer.update(grads, optimizer.init(grads))[0]), -0.5)
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only LAPACK's batches can deadlock.")
-def test_no_factorization_is_batched_on_cpu_even_under_vmap():
-    optimizer, params = gx.soap(0.1), jax.numpy.ones((3, 5, 40, 6))
-    update, state = jax.jit(jax.vmap(optimizer.update)), jax.vmap(optimizer.init)(params)
-    lines = update.lower(params, state, params).as_text().splitlines()
-    calls = [line for line in lines if "@lapack_" in line]
-    assert calls
-    assert all('num_batch_dims = "0"' in call for call in calls)
+def test_soap_reaches_the_loss_of_the_reference_on_an_ill_conditioned_quadratic():
+    rng = np.random.default_rng(0)
+    rotations = np.linalg.qr(rng.normal(size=(2, 32, 32)))[0]
+    (a, b), start = rotations * np.geomspace(1, 1e-4, 32) @ rotations.mT, rng.normal(size=(32, 32))
+
+    def compute_loss(w):
+        return (w * (a @ w @ b)).sum() / 2
+
+    expected = oracles.reference_soap(lambda w: a @ w @ b, start, np.linspace(0.3, 0, 301)[:-1])
+    optimizer = gx.soap(optax.linear_schedule(0.3, 0, 300), weight_decay=None)
+    actual = run_optimizer(optimizer, compute_loss, start, 300)[-1]
+    assert compute_loss(actual) < 4 * compute_loss(expected)
+
+
+def test_a_cpu_calls_no_lapack_routine():
+    optimizer, params = gx.soap(0.1), jax.numpy.ones((40, 6))
+    traced = jax.jit(optimizer.update).trace(params, jax.eval_shape(optimizer.init, params), params)
+    assert "lapack" not in traced.lower(lowering_platforms=("cpu",)).as_text()

@@ -35,7 +35,7 @@ _SCHATTEN_EXPRESS = (
     _POLAR_EXPRESS[-1],
 )
 _NAMED_TABLES = {"newton_schulz": [NEWTON_SCHULZ], "schatten_express": _SCHATTEN_EXPRESS}
-NORMALIZATIONS = ("frobenius", "spectral", "schatten", "aol")
+NORMALIZATIONS = ("frobenius", "clamped_frobenius", "spectral", "schatten", "aol")
 
 
 def resolve_coefficients(coefficients: Any, iteration_count: int) -> Coefficients:
@@ -73,6 +73,8 @@ def _measure_norm(x: jax.Array, gram: jax.Array, normalization: str, eps: Any, u
     """A bound on the singular values of X, which is D / `unit`, from its Gram matrix."""
     if normalization == "schatten":
         return _compute_root(jnp.maximum(_compute_frobenius(gram), eps / unit**2))
+    if normalization == "clamped_frobenius":
+        return jnp.maximum(_compute_root(_compute_trace(gram)), eps / unit)
     if normalization == "spectral":
         return jnp.maximum(jnp.linalg.norm(x, 2, (-2, -1), keepdims=True), 1e-10) + eps / unit
     return _compute_root(_compute_trace(gram)) + eps / unit if normalization == "frobenius" else 1

@@ -11,7 +11,7 @@ from gsgd_optax.extend import abs_sq
 from gsgd_optax.stages.linalg.products import adjoint, multiply
 
 MAX_REFLECTED_COLUMNS = 32
-_BLOCK_SIZE = 256
+_BLOCK_SIZE, _CPU_BLOCK_SIZE = 256, 32
 _MAX_PASS_COUNT = 12
 
 
@@ -55,7 +55,23 @@ def _invert_cholesky_factor(gram: jax.Array) -> jax.Array:
     return adjoint(lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True))
 
 
-def _orthonormalize_block(q: jax.Array, block: jax.Array, precision: str) -> jax.Array:
+def _invert_by_elimination(gram: jax.Array) -> jax.Array:
+    """The same without LAPACK, whose threads take seconds to meet on a busy CPU."""
+    size = gram.shape[-1]
+    rows = jnp.arange(size)[None, :, None]
+
+    def eliminate_column(j: jax.Array, x: jax.Array) -> jax.Array:
+        column = lax.dynamic_slice_in_dim(x, j, 1, 2)
+        scale = lax.rsqrt(lax.dynamic_slice_in_dim(column, j, 1, 1).real).astype(x.dtype)
+        row = lax.dynamic_slice_in_dim(x, j, 1, 1) * scale
+        return jnp.where(rows == j, row, x - jnp.where(rows > j, column * scale, 0) * row)
+
+    identity = jnp.broadcast_to(jnp.eye(size, dtype=gram.dtype), gram.shape)
+    x = lax.fori_loop(0, size, eliminate_column, jnp.concatenate([gram, identity], 2))
+    return adjoint(x[..., size:])  # x is now [R, R⁻ᴴ].
+
+
+def _orthonormalize_block(q: jax.Array, block: jax.Array, precision: str, invert: Any) -> jax.Array:
     """Repeat a projection out of `q` and a shifted Cholesky QR, until they change little."""
     size, eps = block.shape[-1], float(jnp.finfo(block.dtype).eps)
     identity = jnp.eye(size, dtype=block.dtype)[None]
@@ -67,13 +83,7 @@ def _orthonormalize_block(q: jax.Array, block: jax.Array, precision: str) -> jax
         is_near = _sum_squares(gram - identity, (1, 2)) < 0.25
         # The shift exceeds the Gram matrix's rounding error, so that its factor exists.
         shift = jnp.where(is_near, 0, 8 * size * eps).astype(gram.dtype)
-        # On CPU, a batched LAPACK call blocks a thread of XLA's pool while its parts wait for that
-        # pool, so concurrent calls can deadlock. A call on one matrix runs on its own thread.
-        inverse = lax.platform_dependent(
-            gram * (1 + shift * identity),
-            cpu=jax.vmap(jax.custom_batching.sequential_vmap(_invert_cholesky_factor)),
-            default=_invert_cholesky_factor,
-        )
+        inverse = invert(gram * (1 + shift * identity))
         return multiply(x, inverse), is_near | jnp.isnan(gram[:, :1, :1]), pass_count + 1
 
     def should_repeat(carry: tuple[jax.Array, ...]) -> jax.Array:
@@ -82,6 +92,23 @@ def _orthonormalize_block(q: jax.Array, block: jax.Array, precision: str) -> jax
     start: Any = block, jnp.isnan(block[:, :1, :1]), 0
     x, is_done, _ = lax.while_loop(should_repeat, run_pass, start)
     return jnp.where(is_done, x, jnp.nan)
+
+
+def _run_gram_schmidt(target: jax.Array, precision: str, max_size: int, invert: Any) -> jax.Array:
+    size = target.shape[-1]
+    block_count = -(-size // max_size)
+    block_size = -(-size // block_count)
+
+    def add_block(index: jax.Array, q: jax.Array) -> jax.Array:
+        # The last block may overlap the one before it, whose columns there are computed again.
+        start = jnp.minimum(index * block_size, size - block_size)
+        q = lax.dynamic_update_slice_in_dim(q, jnp.zeros_like(q[..., :block_size]), start, 2)
+        block = lax.dynamic_slice_in_dim(target, start, block_size, 2)
+        return lax.dynamic_update_slice_in_dim(
+            q, _orthonormalize_block(q, block, precision, invert), start, 2
+        )
+
+    return lax.fori_loop(0, block_count, add_block, jnp.zeros_like(target))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -94,19 +121,11 @@ def compute_q_factor(target: jax.Array, precision: str) -> jax.Array:
     if size <= MAX_REFLECTED_COLUMNS:
         w, v, phases = compute_reflectors(target)
         return (jnp.eye(size, dtype=target.dtype)[None] - multiply(w, adjoint(v))) * phases
-    block_count = -(-size // _BLOCK_SIZE)
-    block_size = -(-size // block_count)
-
-    def add_block(index: jax.Array, q: jax.Array) -> jax.Array:
-        # The last block may overlap the one before it, whose columns there are computed again.
-        start = jnp.minimum(index * block_size, size - block_size)
-        q = lax.dynamic_update_slice_in_dim(q, jnp.zeros_like(q[..., :block_size]), start, 2)
-        block = lax.dynamic_slice_in_dim(target, start, block_size, 2)
-        return lax.dynamic_update_slice_in_dim(
-            q, _orthonormalize_block(q, block, precision), start, 2
-        )
-
-    return lax.fori_loop(0, block_count, add_block, jnp.zeros_like(target))
+    run = functools.partial(_run_gram_schmidt, target, precision)
+    return lax.platform_dependent(
+        cpu=lambda: run(_CPU_BLOCK_SIZE, _invert_by_elimination),
+        default=lambda: run(_BLOCK_SIZE, _invert_cholesky_factor),
+    )
 
 
 @compute_q_factor.defjvp

@@ -11,8 +11,8 @@ from gsgd_optax.extend import (
     Path,
     Tree,
     format_path,
-    get_weights,
     index_by_path,
+    is_float,
     look_up_prefix,
     sum_tree,
 )
@@ -165,5 +165,5 @@ def make_box(bounds: Bounds | None, params: Tree) -> Box:
             jnp.asarray(jnp.inf if upper is None else upper, dtype),
         )
 
-    leaves = index_by_path(params)
-    return Box([make_limits(path, leaves[path]) for path in index_by_path(get_weights(params))])
+    leaves = index_by_path(params).items()
+    return Box([make_limits(path, leaf) for path, leaf in leaves if is_float(leaf)])
