@@ -87,6 +87,7 @@ def fill_missing_leaves(preferred: Tree, fallback: Tree) -> Tree:
 
 
 def abs_sq(x: jax.Array) -> jax.Array:
+    """|x|², which is real."""
     return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x
 
 
@@ -103,10 +104,12 @@ def get_path(keys: jax.tree_util.KeyPath) -> Path:
 
 
 def index_by_path(tree: Tree, is_leaf: Callable[[Any], bool] | None = None) -> dict[Path, Any]:
+    """The leaves by their paths, which are tuples of strings."""
     return {get_path(keys): x for keys, x in jax.tree.leaves_with_path(tree, is_leaf=is_leaf)}
 
 
 def format_path(path: Path) -> str:
+    """A path as an error message shows it."""
     return "/".join(path) or "<root>"
 
 
@@ -153,9 +156,9 @@ def look_up_prefix(entries: dict[Path, Any], path: Path) -> list[Any]:
     return [entries[path[:n]] for n in range(len(path), -1, -1) if path[:n] in entries][:1]
 
 
-def is_function(value: Any) -> bool:
-    """Whether `value` is a function and not a pytree. An Equinox model is callable too."""
-    return callable(value) and all(map(callable, jax.tree.leaves(value)))
+def is_function(value: Any, params: Tree) -> bool:
+    """Whether `value` is a function, and not a pytree with the type of a callable `params`."""
+    return callable(value) and type(value) is not type(params)
 
 
 def broadcast_mask(mask: Any, params: Tree, weights: Tree) -> Tree:
@@ -163,7 +166,7 @@ def broadcast_mask(mask: Any, params: Tree, weights: Tree) -> Tree:
 
     Leaves are matched by path, so that a mask for the whole model also works inside a partition.
     """
-    mask = mask(params) if is_function(mask) else mask
+    mask = mask(params) if is_function(mask, params) else mask
     flags = index_by_path(True if mask is None else mask)
 
     def get_flag(keys: jax.tree_util.KeyPath, _: Any) -> Any:
