@@ -40,6 +40,7 @@ from gsgd_optax.stages.first_moment import (
     momentum_buffer,
     nesterov_first_moment,
 )
+from gsgd_optax.stages.gradient_scale import rescale_gradient
 from gsgd_optax.stages.heavy_ball import heavy_ball
 from gsgd_optax.stages.leaf_scaling import clip_direction_rms, scale_by_param_rms, trust_ratio
 from gsgd_optax.stages.learning_rate import combine_moments, lr_schedule
@@ -152,6 +153,7 @@ __all__ = [
     "quasi_newton",
     "radam",
     "rectified_correction",
+    "rescale_gradient",
     "rmsprop",
     "scale_by_initial_rms",
     "scale_by_param_rms",

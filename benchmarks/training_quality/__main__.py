@@ -39,7 +39,7 @@ def list_jobs(action, workload_name, entries, arguments):
             workload_name,
             name,
             get_settings(entries, name),
-            targets if name in report.VARIANTS else (),
+            targets if name == "auto" else (),
         )
         for name in names
     ]

@@ -228,6 +228,11 @@ def load_raw_features(make_dataset, noise):
     return split_dataset(inputs, targets[:, None])
 
 
+def load_friedman():
+    inputs, targets = datasets.make_friedman1(20_000, noise=1.0, random_state=0)
+    return split_dataset(inputs, targets[:, None])
+
+
 def load_raw_clusters():
     """Generate 8 classes in 24 features, with offsets and with scales from 1 to 100."""
     inputs, labels = datasets.make_classification(

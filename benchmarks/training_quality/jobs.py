@@ -46,23 +46,28 @@ def train_in_batches(trainer, settings_list, seed_count, step_count=None):
     return np.reshape(train_runs(trainer, runs, step_count), (-1, seed_count))
 
 
-def tune_baseline(workload_name, optimizer_name, start, max_round_count, names=None):
+def tune_baseline(workload_name, optimizer_name, start, max_round_count):
+    workload = WORKLOADS[workload_name]
+    trainer = create_trainer(workload_name, optimizer_name, workload.parallel_run_count)
+    trainer.compile_functions(start)
+    return search_settings(trainer, start, max_round_count)
+
+
+def search_settings(trainer, start, max_round_count, step_count=None):
     """Search from `start` until the best trial is a local optimum or for `max_round_count` batches.
 
     The search always continues until both neighbors of the best learning rate have been tried.
     """
-    workload = WORKLOADS[workload_name]
-    trainer = create_trainer(workload_name, optimizer_name, workload.parallel_run_count)
-    trainer.compile_functions(start)
+    workload = trainer.workload
     seed_count = workload.seed_count if workload.parallel_run_count >= 72 else 1
-    names = names or list_tuned_names(trainer, start)
+    names = list_tuned_names(trainer, start)
     trials, batch_size = [], max(trainer.run_count // seed_count, 1)
     with lock_device():
         while not trials or tuning.list_untried_neighbors(
             trials, names if len(trials) < max_round_count * batch_size else ["learning_rate"]
         ):
             proposals = tuning.propose_settings(trials, start, names, batch_size)
-            rows = train_in_batches(trainer, proposals, seed_count)
+            rows = train_in_batches(trainer, proposals, seed_count, step_count)
             trials += [
                 {"settings": settings, "loss": row.mean(), "losses": row.tolist()}
                 for settings, row in zip(proposals, rows, strict=True)
@@ -70,7 +75,7 @@ def tune_baseline(workload_name, optimizer_name, start, max_round_count, names=N
         best = tuning.get_best_trial(trials)
         if seed_count < workload.seed_count:
             runs = [(best["settings"], seed) for seed in range(1, workload.seed_count)]
-            best["losses"] += train_runs(trainer, runs)
+            best["losses"] += train_runs(trainer, runs, step_count)
     return {
         "settings": best["settings"],
         "losses": best["losses"],

@@ -126,7 +126,6 @@ OPTIMIZERS = {
     "Prodigy": create_prodigy,
     "schedule-free": create_schedule_free,
     "auto": gx.auto,
-    "auto, orthogonalized": partial(gx.auto, orthogonalize=True),
     "auto, not orthogonalized": partial(gx.auto, orthogonalize=False),
     "auto, no horizon": lambda _: gx.auto(),
 } | {name: define_adam_baseline(gx.adamw, **x) for name, x in PRECISION_OPTIONS.items()}

@@ -8,7 +8,6 @@ from benchmarks.training_quality.optimizers import PRECISION_OPTIONS
 from benchmarks.training_quality.workloads import WORKLOADS
 
 MIN_SPEEDUP = 0.5  # The longest run is twice the baseline's.
-VARIANTS = ("auto", "auto, orthogonalized")
 
 
 def get_loss(entries, optimizer_name):
@@ -25,20 +24,18 @@ def interpolate_step_count(curve, target_loss):
     return np.exp(np.interp(np.log(target_loss), log_losses[pair], log_counts[pair]))
 
 
-def compute_speedup(name, entries, variant, baseline="AdamW"):
-    if variant not in entries or baseline not in entries:
+def compute_speedup(name, entries, baseline="AdamW"):
+    if baseline not in entries:
         return None
-    step_count = interpolate_step_count(entries[variant]["curve"], get_loss(entries, baseline))
+    step_count = interpolate_step_count(entries["auto"]["curve"], get_loss(entries, baseline))
     return MIN_SPEEDUP if step_count is None else WORKLOADS[name].step_count / step_count
 
 
 def compute_speedups(name, entries):
-    """Steps against AdamW for each variant, steps against Muon, and time against AdamW."""
-    steps = [compute_speedup(name, entries, variant) for variant in VARIANTS]
-    seconds = entries.get("step_seconds")
-    is_timed = seconds and steps[0]
-    time = steps[0] * seconds["AdamW"] / seconds["auto"] if is_timed else None
-    return [*steps, compute_speedup(name, entries, "auto", "Muon"), time]
+    """Steps against AdamW, steps against Muon, and time against AdamW."""
+    steps, seconds = compute_speedup(name, entries), entries.get("step_seconds")
+    time = steps * seconds["AdamW"] / seconds["auto"] if seconds else None
+    return [steps, compute_speedup(name, entries, "Muon"), time]
 
 
 def format_speedup(speedup):
@@ -61,7 +58,7 @@ def format_speedup_table(results):
             f"**{compute_geometric_mean(x):.2f}x**" if len(x) == len(group) else "" for x in columns
         ]
         rows.append([f"**geometric mean, {label}**", *means])
-    header = ["workload", "steps", "steps, orthogonalized", "steps against Muon", "time"]
+    header = ["workload", "steps", "steps against Muon", "time"]
     return format_table(header, rows)
 
 
@@ -95,16 +92,11 @@ def format_seed_table(results, optimizer_names):
 
 
 def plot_speedups(results):
-    figure = Figure(figsize=(7.5, 5.5), layout="constrained")
+    figure = Figure(figsize=(7.5, 7.5), layout="constrained")
     axes = figure.subplots()
-    for offset, variant, label in zip(
-        (-0.2, 0.2), VARIANTS, ("the default on CPU", "orthogonalize=True"), strict=True
-    ):
-        speedups = [compute_speedup(name, x, variant) or np.nan for name, x in results.items()]
-        positions = np.arange(len(results)) + offset
-        bars = axes.barh(positions, np.subtract(speedups, 1), 0.4, left=1, label=label)
-        labels = ["" if np.isnan(x) else format_speedup(x) for x in speedups]
-        axes.bar_label(bars, labels, padding=2, fontsize=8)
+    speedups = [compute_speedup(name, x) for name, x in results.items()]
+    bars = axes.barh(range(len(results)), np.subtract(speedups, 1), 0.7, left=1)
+    axes.bar_label(bars, [*map(format_speedup, speedups)], padding=2, fontsize=8)
     names = [name + " (held out)" * WORKLOADS[name].is_held_out for name in results]
     axes.set_yticks(range(len(names)), names)
     axes.set(xscale="log", xlim=(0.3, 11), ylim=(len(names) - 0.4, -0.6))
@@ -112,15 +104,13 @@ def plot_speedups(results):
     axes.set_xlabel("times fewer steps for auto to reach tuned AdamW's held-out loss")
     axes.minorticks_off()
     axes.axvline(1, color="black", linewidth=1)
-    figure.legend(loc="outside upper center", ncols=2)
     figure.savefig(DOCS_DIRECTORY / "images" / "auto_steps.png", dpi=100)
 
 
 def publish_report(results):
     results = {name: results[name] for name in WORKLOADS if name in results}
     publish_result("auto", format_speedup_table(results))
-    compared = [*VARIANTS, "auto, not orthogonalized", "auto, no horizon"]
-    compared += ["Muon", "Prodigy", "schedule-free"]
+    compared = ["auto", "auto, no horizon", "Muon", "Prodigy", "schedule-free"]
     publish_result("losses", format_loss_table(results, compared))
     matrix_names = ["AdamW", "Muon", "gx.muon", "gx.soap"]
     publish_result("matrix losses", format_seed_table(results, matrix_names))

@@ -25,15 +25,21 @@ def sample_batch_indices(sample_count, batch_size, step_count, seed):
 
 
 class Trainer:
-    """Trains `run_count` models at once with `create_optimizer(step_count, **settings)`."""
+    """Trains `run_count` models at once with `create_optimizer(step_count, **settings)`.
+
+    The settings `initial_scale` and `loss_scale` multiply the initial weights and the loss instead.
+    """
 
     def __init__(self, workload, create_optimizer, run_count, param_dtype=jnp.float32):
-        self.workload, self.create_optimizer = workload, create_optimizer
+        self.workload, self._create_optimizer = workload, create_optimizer
         self.run_count, self.param_dtype = run_count, param_dtype
         self.dataset = jax.device_put(workload.load_dataset())
         self.init_runs = jit(self._init_runs)
         self.train_chunk = jit(self._train_chunk, donate_argnums=0)
         self.evaluate_runs = jit(self._evaluate_runs)
+
+    def create_optimizer(self, step_count, initial_scale=1, loss_scale=1, **settings):
+        return self._create_optimizer(step_count, **settings)
 
     def _map_runs(self, function, in_axes, out_axes=0):
         if self.run_count > 1:
@@ -44,6 +50,7 @@ class Trainer:
     def _init_runs(self, settings, seeds, step_count, dataset):
         def init_run(_, inputs):
             params, variables = workload.init_variables(inputs[1], dataset)
+            params = optax.tree.scale(inputs[0].get("initial_scale", 1), params)
             params = optax.tree.cast(params, self.param_dtype)
             return params, self.create_optimizer(step_count, **inputs[0]).init(params), variables
 
@@ -61,6 +68,7 @@ class Trainer:
             batch = jax.tree.map(lambda x: x[indices], dataset.train)
             compute_grads = jax.grad(self.workload.compute_loss, has_aux=True)
             grads, variables = compute_grads(params, variables, batch, dataset)
+            grads = optax.tree.scale(settings.get("loss_scale", 1), grads)
             optimizer = self.create_optimizer(step_count, **settings)
             updates, state = optimizer.update(grads, state, params)
             return optax.apply_updates(params, updates), state, variables

@@ -1,5 +1,6 @@
 """Learning rates from an estimate of the distance to the solution."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -29,6 +30,7 @@ from gsgd_optax.stages.rules import Policy
 
 MIN_ESTIMATE = 1e-6
 _STEADY_COSINE, _STEADY_GROWTH = 0.99, 1.05
+_PERSISTENT_COSINE, _MAX_BOUND_MULTIPLE = 0.2, 8
 
 
 class BoundedProdigyState(NamedTuple):
@@ -123,17 +125,20 @@ def bounded_prodigy(
     *,
     start: ScalarOrSchedule = 1e-3,
     decay: Scalar = 0.9995,
+    bound_factor: Callable[[Tree], float] = lambda _: 1.0,
 ) -> Policy:
     r"""Prodigy's estimate in the units of `scale_by_initial_rms`, with an upper bound $b$.
 
     $$D \leftarrow \max(D,\ r / \|c \odot s\|_1), \qquad
-      d = \min\big(\max(d_0,\ \kappa D),\ b \max(1, 3D - 8)\big), \quad \alpha_k = d\,\alpha_0$$
+      d \leftarrow \min\big(\max(d_0,\ \kappa D),\ \max(b,\ (3D - 8)\,b,\ \min(f d,\ 8b))\big),
+      \qquad \alpha_k = d\,\alpha_0$$
 
     $r$ and $s$ are `prodigy`'s, from a sample of each leaf. Each gradient is scaled to a norm of 1,
     and the sums decay by a further $(k + 1) / (k + 4)$, so that the first steps do not hold the
     estimate down. $c$ is the leaf's scale, or 1. Noisy steps keep the distance $D$ under three
-    times that scale. Beyond it the solution is distant, and the bound rises. While every weight
-    that has had a gradient started at 0, $c$ is a guess, and there is no bound.
+    times that scale. Beyond it the solution is distant, and the bound rises. It also rises, by
+    $f = 1.2$ a step, while the gradient's cosine with $s$ exceeds 0.2, which shows that the steps
+    make steady progress. Otherwise $f = 0.8$ takes it back.
 
     A preconditioned step moves little along a gradient of low rank, and so hardly raises $r$. While
     the gradient's cosine with $s$ exceeds 0.99, the step is too short all the same, and $D$ is
@@ -144,12 +149,13 @@ def bounded_prodigy(
         gain: $\kappa$.
         start: $d_0$.
         decay: As in `prodigy`.
+        bound_factor: A function from the weights, of which it reads the shapes, to a factor on $b$.
 
     Examples:
         >>> opt = gx.adam(1.0, policy=gx.policies.bounded_prodigy(0.01))
         >>> run = gx.fit(lambda x, _: (x - 2) ** 2, jnp.ones(()), jnp.ones(1), opt, epochs=30)
         >>> print(run.history["learning_rate"].max())
-        0.0100
+        0.0800
     """
     check_positive(bound=bound, start=start)
     check_positive.constant(gain=gain)
@@ -176,11 +182,13 @@ def bounded_prodigy(
         b, kappa, d0, gamma = (
             jnp.asarray(evaluate_schedule(x, k), alpha0.dtype) for x in (bound, gain, start, decay)
         )
-        is_steady = dot(g, state.s) > _STEADY_COSINE * jnp.linalg.norm(state.s)
+        cosine = divide_safely(dot(g, state.s), jnp.linalg.norm(state.s), 0)
+        is_steady = cosine > _STEADY_COSINE
         steady_distance = jnp.where(is_steady, _STEADY_GROWTH * state.last_estimate / kappa, 0)
         distance = jnp.maximum(distance, steady_distance)
-        has_scale = jnp.any((origin != 0) & (s != 0))
-        limit = jnp.where(has_scale, b * jnp.maximum(1, 3 * distance - 8), jnp.inf)
+        b *= bound_factor(params)
+        trend = jnp.where(cosine > _PERSISTENT_COSINE, 1.2, 0.8) * state.last_estimate
+        limit = jnp.maximum(jnp.clip(trend, b, _MAX_BOUND_MULTIPLE * b), b * (3 * distance - 8))
         d = jnp.minimum(jnp.maximum(d0, kappa * distance), limit)
         retention = gamma * (k + 1) / (k + 4) * (jnp.maximum(state.last_estimate, d0) / d) ** 2
         return alpha0 * d, BoundedProdigyState(d, distance, retention * r, retention * s, origin)

@@ -1,5 +1,6 @@
 """A mini-batch optimizer with no learning rate to tune."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from gsgd_optax.extend import (
+    MATRIX_KINDS,
     Range,
     Scalar,
     ScalarOrSchedule,
@@ -14,12 +16,10 @@ from gsgd_optax.extend import (
     Tree,
     check_nonnegative,
     evaluate_schedule,
+    infer_roles,
     injectable,
     make_preset,
 )
-from gsgd_optax.matrix.param_role import MATRIX_KINDS
-from gsgd_optax.matrix.roles import infer_roles
-from gsgd_optax.matrix.stack_plan import plan_stacks
 from gsgd_optax.policies.prodigy import bounded_prodigy
 from gsgd_optax.presets.optional_stages import make_decay_stage
 from gsgd_optax.stages import orthogonalization
@@ -27,26 +27,27 @@ from gsgd_optax.stages.balance import balance_rows
 from gsgd_optax.stages.correction import variance_correction
 from gsgd_optax.stages.eigenbasis import eigenbasis
 from gsgd_optax.stages.first_moment import nesterov_first_moment
+from gsgd_optax.stages.gradient_scale import rescale_gradient
 from gsgd_optax.stages.learning_rate import lr_schedule
 from gsgd_optax.stages.relative_step import quadratic_weight_decay, scale_by_initial_rms
 from gsgd_optax.stages.second_moment import ema_second_moment
 from gsgd_optax.wrappers.averaging import average_params
 
 Schedule = Callable[[jax.Array], jax.Array]
+_MAX_ROTATED_WIDTH = 255
 
 
-def _is_narrow_transformer(tree: Tree, roles: Any) -> bool:
-    """Whether orthogonalizing saves time on CPU, where its cost for a weight grows with the width.
-
-    A transformer gains most from it, and applies each matrix to many tokens in a step.
-    """
-    leaf_roles = infer_roles(tree, roles)
-    plans = plan_stacks(tree, leaf_roles, MATRIX_KINDS)
-    return (
-        any(role.kind == "embedding" for role in jax.tree.leaves(leaf_roles))
-        and sum(plan.shape[0] for plan in plans) >= 4
-        and all(min(plan.fan_in, plan.fan_out) <= 256 for plan in plans)
-    )
+def _compute_size_factor(params: Tree, roles: Any) -> float:
+    """(width / 256)^−0.345, up to 1. The width is the typical shorter side of the matrices."""
+    pairs = zip(*map(jax.tree.leaves, (params, infer_roles(params, roles))), strict=True)
+    shapes = [
+        role.get_matrix_shape(shape)
+        for x, role in pairs
+        for shape in role.get_part_shapes(x.shape)
+        if role.kind == "matrix" and x.size
+    ]
+    log_sum = sum(math.prod(shape) * math.log(min(shape[1:]) / 256) for shape in shapes)
+    return math.exp(-0.345 * max(log_sum, 0) / max(sum(map(math.prod, shapes)), 1))
 
 
 def _compute_first_decay(k: jax.Array) -> jax.Array:
@@ -63,14 +64,14 @@ def _make_schedules(total_steps: Scalar | None, scale: ScalarOrSchedule) -> tupl
     def compute_eta(k: jax.Array) -> jax.Array:
         factor, t = jnp.asarray(evaluate_schedule(scale, k), float), k.astype(float) + 1
         if total_steps is None:
-            return factor * jnp.minimum(t / 20, 1)
+            return factor * jnp.minimum(t / 20, 1) * (1 + k.astype(float) / 100) ** -0.4
         horizon = jnp.asarray(total_steps, float)
         warmup, decay = t / (0.02 * horizon + 1), (horizon + 1 - t) / (0.98 * horizon)
         return factor * jnp.maximum(jnp.minimum(warmup, decay), 0.2 * (1 - horizon / t))
 
     def compute_bound(k: jax.Array) -> jax.Array:
         if total_steps is None:
-            return 0.015 * (k.astype(float) / 1000 + 0.1) ** -0.4
+            return jnp.asarray(0.038)
         run_length = jnp.maximum(k.astype(float), jnp.asarray(total_steps, float))
         return 0.05 * (run_length / 1000) ** -0.4
 
@@ -89,7 +90,7 @@ def auto(
     total_steps: Scalar | None = None,
     *,
     learning_rate_scale: ScalarOrSchedule = 1.0,
-    orthogonalize: bool | None = None,
+    orthogonalize: bool | None = True,
     weight_decay: ScalarOrSchedule | None = None,
     mask: Any = None,
     roles: Any = None,
@@ -98,10 +99,10 @@ def auto(
 ) -> Transformation:
     r"""For mini-batches: orthogonalized NAdam in an eigenbasis, at a learning rate that it finds.
 
-    $$W_{k+1} = W_k - \alpha_k\,c\,(D + \lambda W_k) - 1.3\,\alpha_k^2\,W_k, \qquad
+    $$W_{k+1} = W_k - \alpha_k\,c\,(D + \lambda W_k) - 2\,\alpha_k^2\,W_k, \qquad
       \alpha_k = d_k\,\eta_k$$
 
-    $D$ has an RMS of 1 on a matrix, $c$ is the leaf's initial size, and $d_k$ is the estimate of
+    $D$ has an RMS of 1 on a matrix, $c$ is the leaf's scale, and $d_k$ is the estimate of
     `policies.bounded_prodigy`. The last term is that of `quadratic_weight_decay`.
 
     Args:
@@ -109,8 +110,8 @@ def auto(
             falls to 0 there, and then recovers slowly. With None, `eval_params` returns an average
             of the weights that is good at any step, for one more copy of them.
         learning_rate_scale: A factor on $\eta_k$.
-        orthogonalize: Whether to orthogonalize $D$. By default on a GPU or TPU, and on CPU for a
-            transformer up to width 256. The state is the same either way.
+        orthogonalize: False leaves $D$ as it is, for a faster step on CPU but more steps. The state
+            is the same either way.
         weight_decay: $\lambda$, on the scale of AdamW's.
         mask: The leaves that `weight_decay` applies to.
         roles: Overrides of the inferred roles, as in `describe_params`.
@@ -127,14 +128,14 @@ def auto(
         Range(1).constant(total_steps=total_steps)
     check_nonnegative(learning_rate_scale=learning_rate_scale)
     if not isinstance(orthogonalize, bool | None):
-        raise TypeError(f"orthogonalize must be True, False or None, got {orthogonalize!r}")
+        raise TypeError(f"orthogonalize must be True or False, got {orthogonalize!r}")
     eta, bound = _make_schedules(total_steps, learning_rate_scale)
     start = _make_start(total_steps)
-
-    def should_skip_on_cpu(tree: Tree) -> bool:
-        return orthogonalize is None and not _is_narrow_transformer(tree, roles)
-
+    policy = bounded_prodigy(
+        bound, start=start, bound_factor=lambda params: _compute_size_factor(params, roles)
+    )
     optimizer = make_preset(
+        rescale_gradient(),
         nesterov_first_moment(_compute_first_decay, mix=0.9, state_dtype=state_dtype),
         eigenbasis(
             ema_second_moment(_compute_second_decay, debias=True, state_dtype=state_dtype),
@@ -144,20 +145,20 @@ def auto(
                 4,
                 normalization="schatten",
                 keep_norm=True,
-                skip_on_cpu=should_skip_on_cpu,
                 kinds=() if orthogonalize is False else MATRIX_KINDS,
                 roles=roles,
             ),
-            balance_rows(0.4, min_rms=0.1, kinds=("matrix",), roles=roles),
-            balance_rows(0.1, min_rms=0.1, kinds=("head",), roles=roles),
+            balance_rows(0.4, min_rms=0.2, kinds=("matrix",), roles=roles),
+            balance_rows(0.1, min_rms=0.2, kinds=("head",), roles=roles),
+            max_width=_MAX_ROTATED_WIDTH,
             dtype=jnp.bfloat16,
             kinds=MATRIX_KINDS,
             roles=roles,
         ),
         make_decay_stage(weight_decay, mask),
         scale_by_initial_rms(roles=roles),
-        quadratic_weight_decay(1.3, lambda k: eta(k) * bound(k), roles=roles),
-        lr_schedule(eta, bounded_prodigy(bound, start=start)),
+        quadratic_weight_decay(2.0, lambda k: eta(k) * bound(k), roles=roles),
+        lr_schedule(eta, policy),
         state_dtype=state_dtype,
         residual_bits=residual_bits,
     )

@@ -103,6 +103,7 @@ def eigenbasis(
     decay: Scalar = 0.8,
     two_sided: bool = False,
     max_size: int | None = None,
+    max_width: int | None = None,
     refresh_interval: int | None = None,
     precision: str = "highest",
     dtype: Any = None,
@@ -125,6 +126,7 @@ def eigenbasis(
         decay: The factor on the average $GG^T$ before each gradient is added to it.
         two_sided: Whether to rotate the fan-out too. Otherwise $V = I$.
         max_size: An axis longer than this is not rotated.
+        max_width: A matrix whose axes are both longer than this is not rotated.
         refresh_interval: The steps between refreshes, with every gradient added to the average
             after its step, and the first basis from the first gradient. By default the interval is
             a tenth of the run so far, from 10 to 100, and only the gradient of a refresh is added,
@@ -143,13 +145,16 @@ def eigenbasis(
     """
     if not stages:
         raise ValueError("eigenbasis needs the stages to run in the basis, such as Adam's three.")
-    counts = {"rank": rank, "max_size": max_size, "refresh_interval": refresh_interval}
+    counts = {"rank": rank, "max_size": max_size, "max_width": max_width}
+    counts["refresh_interval"] = refresh_interval
     check_count(**{name: value for name, value in counts.items() if value is not None})
     check_decay.constant(decay=decay)
     is_stacked = all(isinstance(stage, StackableStage) for stage in stages)
 
     def init_bases(stack: jax.Array) -> BasisPair:
         count, fan_in, fan_out = stack.shape
+        if max_width is not None and min(fan_in, fan_out) > max_width:
+            return BasisPair(None, None)
         return BasisPair._make(
             make_identity_basis(count, n, rank, stack.dtype) if 1 < n <= (max_size or n) else None
             for n in (fan_in, fan_out * two_sided)

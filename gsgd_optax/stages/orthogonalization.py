@@ -1,6 +1,5 @@
 """Direction transforms on whole matrices: orthogonalization and NorMuon's row normalization."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,10 +9,7 @@ import jax.numpy as jnp
 from gsgd_optax.extend import (
     Scalar,
     ScalarOrSchedule,
-    StackLayout,
     Transformation,
-    Tree,
-    UpdateContext,
     abs_sq,
     cast_constant,
     check_count,
@@ -37,7 +33,6 @@ def orthogonalize(
     dual_scale: bool = False,
     keep_norm: bool = False,
     dtype: Any = None,
-    skip_on_cpu: Callable[[Tree], bool] | None = None,
     kinds: Sequence[str] = ("matrix",),
     roles: Any = None,
 ) -> Transformation:
@@ -62,8 +57,6 @@ def orthogonalize(
         keep_norm: Whether to give the result the Frobenius norm of $D$.
         dtype: That of the iterations. By default float32 weights use bfloat16 on a GPU or TPU,
             whose error is far below the iteration's own, and all else uses its working dtype.
-        skip_on_cpu: A function from the direction, of which it may read paths and shapes, to
-            whether a step compiled for CPU leaves it unchanged.
         kinds: The roles to orthogonalize. Other leaves pass through.
         roles: Overrides of the inferred roles, as in `describe_params`.
 
@@ -89,30 +82,14 @@ def orthogonalize(
             x = x * (jnp.sign(product) if keep_norm else product)
         return (x if scale is None else x * cast_constant(scale(*d.shape[-2:]), d)), state
 
-    def skip_stack_on_cpu(d: jax.Array, state: None, eps: Scalar) -> tuple[jax.Array, None]:
-        default = functools.partial(orthogonalize_stack, d, state, eps)
-        return jax.lax.platform_dependent(cpu=lambda: (d, state), default=default)
-
-    make = functools.partial(
-        make_matrix_stage,
+    return make_matrix_stage(
         "orthogonalize",
+        orthogonalize_stack,
         hyperparameters={"eps": eps},
         kinds=kinds,
         roles=roles,
         dtype=jnp.bfloat16 if dtype in (None, jnp.bfloat16) else None,
     )
-    stage = make(orthogonalize_stack)
-    if skip_on_cpu is None:
-        return stage
-
-    def update(grads: Any, state: Any, params: Tree = None, **extra: Any) -> tuple[Any, Any]:
-        weights = (
-            StackLayout.from_context(grads).weights if isinstance(grads, UpdateContext) else grads
-        )
-        chosen = make(skip_stack_on_cpu) if skip_on_cpu(weights) else stage
-        return chosen.update(grads, state, params, **extra)
-
-    return type(stage)(stage.init, update)
 
 
 @injectable

@@ -42,7 +42,7 @@ def add_weight_decay(tree: Tree, rate: Scalar, mask: Tree, params: Tree) -> Tree
     return jax.tree.map(lambda x, term: x if term is None else x + term, tree, decay)
 
 
-def _replace_gradient(context: UpdateContext, g: Tree) -> UpdateContext:
+def replace_gradient(context: UpdateContext, g: Tree) -> UpdateContext:
     if context.writers:
         raise ValueError(
             f"{context.stage_name} changes g, which every stage must see: move it before "
@@ -103,7 +103,7 @@ def coupled_weight_decay(rate: ScalarOrSchedule, mask: Any = None) -> Transforma
         g, value = context.g, state.get_hyperparameter(rate)
         if not is_zero(value):  # A rate of 0 needs no params.
             g = add_weight_decay(g, value, context.get_mask(mask), context.require("params"))
-        return _replace_gradient(context, g)
+        return replace_gradient(context, g)
 
     return make_stage("coupled_weight_decay", update)
 
@@ -117,7 +117,7 @@ def ascend() -> Transformation:
         0.1000
     """
     return make_stateless_stage(
-        "ascend", lambda context: _replace_gradient(context, jax.tree.map(jnp.negative, context.g))
+        "ascend", lambda context: replace_gradient(context, jax.tree.map(jnp.negative, context.g))
     )
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -33,21 +34,38 @@ from gsgd_optax.extend import (
     with_auto_axes,
 )
 
+_GROWTH, _SHRINKAGE = 1.2, 0.75  # Of a scale that is below its default, in one step.
+
 
 class InitialRmsState(NamedTuple):
-    """The clipped RMS of each part of each matrix, by its index. It is 0 before the first step."""
+    """For each matrix, by its index, the rows r_0 and r of its parts. They start at 0."""
 
     initial_rms: Any
 
 
-def _measure_rms(weight: jax.Array, role: ParamRole) -> jax.Array:
-    """The clipped RMS of each part of a matrix."""
-    axis, values = role.split_axis, []
-    for part in [weight] if axis is None else jax.lax.split(weight, role.split_sizes, axis):
+@functools.partial(jax.jit, static_argnums=3, inline=True)
+def _update_rms(old: jax.Array, weight: jax.Array, g: jax.Array, role: ParamRole) -> Any:
+    """The new rows r_0 and r, the mean of log(r√n) up to 0, and the largest mean of |g W|."""
+    products = jnp.where(g == 0, 0, (g.conj() * weight).real)  # A constant may be infinite.
+    rows, defaults = [], []
+    for part, product in zip(*(_split_parts(x, role) for x in (weight, products)), strict=True):
         _, fan_in, fan_out = role.get_matrix_shape(part.shape)
         n = fan_out if role.kind == "embedding" else max(fan_in, math.sqrt(fan_in * fan_out))
-        values.append(jnp.sqrt(jnp.clip(abs_sq(part).mean(), 1 / n, 1)))
-    return jnp.stack(values)
+        defaults.append(n**-0.5)
+        rows.append(jnp.stack([abs_sq(part).mean(), product.sum(), abs(product).mean()]))
+    mean_square, slope, sensitivity = jnp.stack(rows, 1).astype(old.dtype)
+    default = jnp.asarray(defaults, old.dtype)
+    has_default = (mean_square == 0) | (role.kind == "embedding")
+    rms = jnp.sqrt(jnp.clip(mean_square, jnp.where(has_default, default**2, 0), 1))
+    initial = jnp.where(old[0] == 0, rms, old[0])
+    proposal = jnp.where(slope < 0, _GROWTH * old[1], _SHRINKAGE * old[1])
+    scale = jnp.maximum(initial, jnp.minimum(jnp.maximum(proposal, rms), default))
+    log_ratio = jnp.log(jnp.minimum(scale / default, 1)).mean()
+    return jnp.stack([initial, scale]), log_ratio, sensitivity.max()
+
+
+def _split_parts(x: jax.Array, role: ParamRole) -> Sequence[jax.Array]:
+    return [x] if role.split_axis is None else jax.lax.split(x, role.split_sizes, role.split_axis)
 
 
 def _expand_parts(values: jax.Array, role: ParamRole, ndim: int) -> jax.Array:
@@ -70,16 +88,23 @@ def scale_by_initial_rms(
 ) -> Transformation:
     r"""Make the step relative to the size of each leaf: $D \leftarrow c \odot D$.
 
-    $$c = \operatorname{clip}\big(\mathrm{RMS}(W_0),\ 1 / \sqrt n,\ 1\big)$$
+    For a matrix $c = r$, which starts as $r_0 = \min(\mathrm{RMS}(W_0), 1)$. The default scale is
+    $1 / \sqrt n$, with $n$ the fan-in, or the geometric mean of both sides if that is larger. It is
+    the $r_0$ of a matrix of zeros. A smaller $r_0$ may be right, as in a SIREN, or too small:
 
-    $n$ is an embedding's width. For a matrix it is the fan-in, or the geometric mean of both sides
-    if that is larger, which sets the scale of one that starts at 0. A vector's initial 0 or 1 says
-    nothing about its scale, so each entry has $c = 2\,|W_k|$, clipped. A `decoupled_weight_decay`
-    before this stage is scaled too, so that its rate means what it does in AdamW.
+    $$r \leftarrow \max\big(r_0,\ \min(\max(f r, \mathrm{RMS}(W_k)),\ 1 / \sqrt n)\big), \qquad
+      f = 1.2 \text{ if } \langle g, W_k \rangle < 0, \text{ else } 0.75$$
+
+    An embedding's $n$ is its width, and its $r_0$ is at least the default. A vector's initial 0 or
+    1 says nothing about its scale, so each entry has $c = 2\,|W_k|$, clipped. An entry takes no
+    step if $c\,|g|$ is only rounding error beside a matrix's $|g \odot W|$, as for a bias before
+    BatchNorm. A `decoupled_weight_decay` before this stage is scaled too, so that its rate means
+    what it does in AdamW.
 
     Args:
         embedding: A further factor on the $c$ of an embedding, which raises it to at most 0.6.
-        min_vector: The least $c$ of a vector's entry.
+        min_vector: The least $c$ of a vector's entry. It is multiplied by the geometric mean of
+            $\min(r \sqrt n, 1)$ over the matrices.
         max_vector: The largest.
         head: A further factor on the $c$ of an output head.
         untied: One more on that of an embedding, unless it is tied to the output.
@@ -98,17 +123,17 @@ def scale_by_initial_rms(
         leaves = zip(*map(jax.tree.leaves, (weights, infer_roles(weights, roles))), strict=True)
         return strip_metadata(
             {
-                str(index): jnp.zeros(len(role.get_part_shapes(x.shape)), x.real.dtype)
+                str(index): jnp.zeros((2, len(role.get_part_shapes(x.shape))), x.real.dtype)
                 for index, (x, role) in enumerate(leaves)
                 if role.kind != "vector"
             }
         )
 
-    def compute_scale(weight: jax.Array, role: ParamRole, rms: Any) -> jax.Array:
+    def compute_scale(weight: jax.Array, role: ParamRole, rms: Any, ratio: Scalar) -> jax.Array:
         if role.kind == "vector":
-            limits = (cast_constant(x, weight) for x in (min_vector, max_vector))
-            return jnp.clip(2 * abs(weight), *limits)
-        rms = _expand_parts(rms, role, weight.ndim)
+            low, high, ratio = (cast_constant(x, weight) for x in (min_vector, max_vector, ratio))
+            return jnp.clip(2 * abs(weight), ratio * low, high)
+        rms = _expand_parts(rms[1], role, weight.ndim)
         if role.kind == "embedding":
             c = jnp.minimum(rms * cast_constant(embedding, rms), jnp.maximum(rms, 0.6))
             return c if role.is_tied else c * cast_constant(untied, rms)
@@ -117,27 +142,35 @@ def scale_by_initial_rms(
     def update(context: UpdateContext, state: StateAccessor) -> UpdateContext:
         params, direction = context.require("params"), context.get_direction()
         require_whole_arrays("scale_by_initial_rms", params)
-        leaves = jax.tree.leaves(params)
-        structure: Any = jax.tree.structure(params)
-        leaf_roles, rms = infer_roles(params, roles), state["initial_rms"]
-        role_list = jax.tree.leaves(leaf_roles)
+        leaves, grads, directions, leaf_roles = map(
+            jax.tree.leaves, (params, context.g, direction, infer_roles(params, roles))
+        )
+        old = state["initial_rms"] if isinstance(state["initial_rms"], dict) else {}
 
-        def measure_rms(*leaves: jax.Array) -> dict[str, jax.Array]:
-            measure = jax.jit(_measure_rms, static_argnums=1)
-            return {key: measure(leaves[int(key)], role_list[int(key)]) for key in rms}
+        def update_all(old: Tree, leaves: Tree, grads: Tree) -> Any:
+            results = {
+                key: _update_rms(x, leaves[int(key)], grads[int(key)], leaf_roles[int(key)])
+                for key, x in old.items()
+            }
+            summaries = jnp.array([[state.cast_scalar(y) for y in x[1:]] for x in results.values()])
+            rms = {key: x[0] for key, x in results.items()}
+            return rms, jnp.exp(summaries[:, 0].mean()), summaries[:, 1].max()
 
-        # Not in init, because pretrained weights are often loaded after it.
-        if isinstance(rms, dict):
-            measure = functools.partial(with_auto_axes(measure_rms, like=rms), *leaves)
-            is_unset = next(iter(rms.values()))[0] == 0
-            rms = state.set_value("initial_rms", jax.lax.cond(is_unset, measure, lambda: rms))
-        else:
-            rms = {}
-        rms = structure.unflatten([rms.get(str(index), 1.0) for index in range(len(leaves))])
-        scales = jax.tree.map(compute_scale, params, leaf_roles, rms)
+        rms, ratio, sensitivity = {}, 1.0, 0.0
+        if old:  # r_0 is not measured in init, as pretrained weights are often loaded after it.
+            like = old, state.count, state.count
+            rms, ratio, sensitivity = with_auto_axes(update_all, like=like)(old, leaves, grads)
+            state.set_value("initial_rms", rms)
 
-        direction = jax.tree.map(lambda d, c: d * jnp.asarray(c, d.dtype), direction, scales)
-        return context.write(leaf_scales=scales).write_direction(direction)
+        scales = []
+        for index, (weight, g, role) in enumerate(zip(leaves, grads, leaf_roles, strict=True)):
+            scales.append(c := compute_scale(weight, role, rms.get(str(index)), ratio))
+            if role.kind == "vector":
+                noise = jnp.asarray(256 * float(jnp.finfo(c.dtype).eps) * sensitivity, c.dtype)
+                c = c * jnp.clip(divide_safely(c * abs(g).astype(c.dtype), noise, 2) - 1, 0, 1)
+            directions[index] *= c.astype(directions[index].dtype)
+        unflatten = functools.partial(jax.tree.unflatten, jax.tree.structure(params))
+        return context.write(leaf_scales=unflatten(scales)).write_direction(unflatten(directions))
 
     return make_stage("scale_by_initial_rms", update, InitialRmsState(init_rms))
 

@@ -1,4 +1,6 @@
-"""The pass that rewrites a source of format 2 in today's layout. Only matrix stages differ."""
+"""The pass that rewrites a source of format 2 in today's layout. Only matrix stages and
+`auto` differ.
+"""
 
 import itertools
 import math
@@ -11,10 +13,11 @@ from gsgd_optax.core.trees import Path
 from gsgd_optax.matrix.stack_plan import Member, StackPlan, decode_plans
 from gsgd_optax.matrix.stage import MatrixState
 from gsgd_optax.stages.eigenbasis import EigenbasisState
+from gsgd_optax.stages.gradient_scale import GradientScaleState
 from gsgd_optax.stages.relative_step import InitialRmsState
 from gsgd_optax.state_import.arrays import copy_to_host
 from gsgd_optax.state_import.restacking import restack_eigenbasis, restack_states
-from gsgd_optax.state_import.source_tree import SourceNode, normalize_path, read_source
+from gsgd_optax.state_import.source_tree import SourceNode, is_chain, normalize_path, read_source
 from gsgd_optax.state_import.stage_tree import iterate_values
 
 
@@ -25,6 +28,7 @@ def convert_format_2(source: SourceNode, target: Any) -> SourceNode:
         for values_type in (EigenbasisState, MatrixState, InitialRmsState)
     )
 
+    has_gradient_scale = any(iterate_values(target, GradientScaleState))
     have_roles_changed = False
 
     def convert_node(node: SourceNode) -> SourceNode:
@@ -32,16 +36,27 @@ def convert_format_2(source: SourceNode, target: Any) -> SourceNode:
         if "steps_to_refresh" in node.fields and (basis := next(eigenbases, None)):
             if not _is_unstacked(node):
                 return node
-            found = _find_bases(node["bases"], basis)
+            found = _find_bases(node["bases"], basis, has_gradient_scale)
             have_roles_changed = found is None
             return restack_eigenbasis(node, basis, lambda _, member: (found or {}).get(member))
         if node.has_only_fields("row_nu") and (rows := next(row_moments, None)):
             return _convert_row_moments(node, rows)
         if np.ndim(node["initial_rms"].array) == 2 and (rms := next(rms_states, None)):
             return read_source(rms) if have_roles_changed else _convert_initial_rms(node, rms)
+        if has_gradient_scale and is_chain(node.children):
+            return _add_gradient_scale(node)
         return node
 
     return source.map_nodes(convert_node)
+
+
+def _add_gradient_scale(chain: SourceNode) -> SourceNode:
+    """An earlier `auto` has no `rescale_gradient`, so its moments have a unit of 1."""
+    names = {name for node in chain.iterate_nodes() for name in node.fields}
+    if "initial_rms" not in names or "gradient_unit" in names:
+        return chain
+    scale = read_source(GradientScaleState(0.0, 1.0)._asdict(), chain.path)
+    return chain.with_children([scale, *(chain[key] for key in sorted(chain.children, key=int))])
 
 
 def convert_basis(u: Any, sketch: Any, p: Any = None) -> dict[str, Any]:
@@ -61,13 +76,17 @@ def _is_unstacked(values: SourceNode) -> bool:
     return not ("layout" in values.children or has_new_bases or has_stacks)
 
 
-def _find_bases(bases: SourceNode, target: EigenbasisState) -> dict[Member, Any] | None:
+def _find_bases(
+    bases: SourceNode, target: EigenbasisState, is_auto: bool
+) -> dict[Member, Any] | None:
     """Each member's bases, or None if they were stacked under other roles.
 
     Format 2 stacked the leaves of one matrix shape in their order, and did not record them.
     """
     plans, groups, found = decode_plans(target.layout), defaultdict(list), {}
-    members = [(m, x) for i, x in enumerate(plans) if any(target.bases[i]) for m in x.members]
+    # Its `auto` rotated the wide matrices too.
+    rotated = [x for i, x in enumerate(plans) if any(target.bases[i]) or (is_auto and x.fan_in > 1)]
+    members = [(member, plan) for plan in rotated for member in plan.members]
     for member, plan in sorted(members, key=lambda pair: pair[0][:2]):
         groups[plan.fan_in, plan.fan_out, plan.dtype].append((member, math.prod(plan.batch_shape)))
     stacks = (bases[key] for key in sorted(bases.fields, key=int))

@@ -9,7 +9,7 @@ import numpy as np
 from gsgd_optax.core.trees import Path
 from gsgd_optax.matrix.stack_layout import StackedTree
 from gsgd_optax.matrix.stack_plan import Member, StackPlan, decode_plans
-from gsgd_optax.stages.eigenbasis import EigenbasisState
+from gsgd_optax.stages.eigenbasis import BasisPair, EigenbasisState
 from gsgd_optax.state_import.arrays import copy_to_host, get_codes
 from gsgd_optax.state_import.source_tree import (
     SourceNode,
@@ -53,16 +53,23 @@ def restack_eigenbasis(
     names |= {"nu", "variance"} if names & {"nu", "variance"} else set()
 
     def stack_buffer(buffer: SourceNode) -> SourceNode:
-        def get_matrices(member: Member) -> Any:
+        def get_matrices(plan: StackPlan, pair: BasisPair, member: Member) -> Any:
             leaf = buffer.arrays.get(normalize_path(member.path))
             if leaf is None or member.select_part(get_codes(leaf)).shape != member.shape:
                 name = "/".join((buffer.name, *member.path))
                 raise_mismatch(f"{name} is missing, or has another shape than its weight.")
-            return member.to_matrices(member.select_part(copy_to_host(decode_array(leaf))))
+            x = member.to_matrices(member.select_part(copy_to_host(decode_array(leaf))))
+            arrays = (find_bases(plan, member) or {}).items()
+            basis = {path[1]: copy_to_host(y) for path, y in arrays if path[0] == "fan_in"}
+            if basis and pair.fan_in is None and buffer.path[-1] == "nu":  # No longer rotated.
+                return rotate_squares_out(basis, x.reshape(-1, *x.shape[-2:])).reshape(x.shape)
+            return x
 
         stacks = [
-            np.concatenate(list(map(get_matrices, plan.members)), -3).reshape(plan.shape)
-            for plan in plans
+            np.concatenate([get_matrices(plan, pair, x) for x in plan.members], -3).reshape(
+                plan.shape
+            )
+            for plan, pair in zip(plans, target.bases if plans else (), strict=True)
         ]
         stacked = {normalize_path(member.path) for plan in plans for member in plan.members}
         leaves = buffer.map_arrays(lambda path, x: None if path in stacked else x)
@@ -75,6 +82,22 @@ def restack_eigenbasis(
         inner_state=_map_fields(stack_buffer, names, values["inner_state"]),
         layout=read_source(target.layout),
     )
+
+
+def rotate_squares_out(basis: Any, v: np.ndarray) -> np.ndarray:
+    """|Q|² v: the second moments of Q g, if the coordinates of g are uncorrelated."""
+    if "u" in basis:
+        return abs(basis["u"]) ** 2 @ v
+    # Q = I − P Yᴴ is too large to form, but |P Yᴴ|² factors over pairs of columns.
+    p, y = basis["w"], basis["v"].conj()
+
+    def multiply_column_pairs(x: Any) -> Any:
+        return (x[..., :, None] * x[..., None, :].conj()).reshape(*x.shape[:-1], -1)
+
+    diagonal = (p * y).sum(-1, keepdims=True).real
+    products = multiply_column_pairs(p) @ (multiply_column_pairs(y).swapaxes(-1, -2) @ v)
+    result = (1 - 2 * diagonal) * v + products.real
+    return result.clip(v.min(-2, keepdims=True))  # It is a weighted mean, up to rounding error.
 
 
 def _map_fields(

@@ -6,6 +6,7 @@ from pathlib import Path
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from flax import serialization
@@ -24,6 +25,7 @@ RESTACKED = [
     for name, case in CASES.items()
     if case[0] in cases.MATRIX_FACTORIES and case[0] not in ("muon", "pytorch.muon")
 ]
+AUTO = [name for name in RESTACKED if name.startswith("auto")]  # Its recipe has changed.
 
 
 def import_case(name, optimizer=None):
@@ -47,16 +49,47 @@ def test_a_state_whose_layout_is_unchanged_is_copied_bit_for_bit(name):
     chex.assert_trees_all_equal(*map(runs.remove_leafless_nodes, (state, ENTRIES[name]["state"])))
 
 
-@pytest.mark.parametrize("name", [*RESTACKED, "muon-float32-None", "pytorch.muon-float32-None"])
+@pytest.mark.parametrize(
+    "name", [*sorted({*RESTACKED} - {*AUTO}), "muon-float32-None", "pytorch.muon-float32-None"]
+)
 def test_run_continues(name):
     optimizer, params, state = import_case(name)
     leafless = runs.remove_leafless_nodes(ENTRIES[name]["state"])
     chex.assert_trees_all_equal(gx.import_state(optimizer, params, leafless), state)
     # Compact state is rounded with other random bits.
     tolerance = {None: 2e-4, "bfloat16": 0.01, "int8": 0.12}[CASES[name][2]]
-    if CASES[name][0] in ("auto_orthogonalized", "pytorch.muon"):
-        tolerance = 0.12  # Other coefficients, and other rounding errors in bfloat16.
+    if CASES[name][0] == "pytorch.muon":
+        tolerance = 0.12  # Other rounding errors in bfloat16.
     actual = continue_run(optimizer, params, state)
     assert (
         runs.compute_relative_error(actual, ENTRIES[name]["continued_params"], params) < tolerance
     )
+
+
+@pytest.mark.parametrize("name", AUTO)
+def test_auto_keeps_its_moments_and_its_count_and_goes_on_training(name):
+    optimizer, params, state = import_case(name)
+    leafless = runs.remove_leafless_nodes(ENTRIES[name]["state"])
+    chex.assert_trees_all_equal(gx.import_state(optimizer, params, leafless), state)
+
+    def collect_values(state, field):
+        """Sorted, since v is now stacked. Of int8 state, it holds the codes."""
+        paths = jax.tree.leaves_with_path(serialization.to_state_dict(state))
+        arrays = [x for path, x in paths if f"'{field}'" in jax.tree_util.keystr(path)]
+        return np.unique(np.concatenate([np.float32(x).ravel() for x in arrays]))
+
+    for field in ["count", "mu"] + ["nu"] * (CASES[name][2] != "int8"):
+        actual, expected = (collect_values(x, field) for x in (state, ENTRIES[name]["state"]))
+        np.testing.assert_array_equal(actual[actual != 0], expected[expected != 0])
+    actual = continue_run(optimizer, params, state)
+    assert runs.compute_relative_error(actual, ENTRIES[name]["continued_params"], params) < 0.5
+
+
+def test_the_second_moment_of_auto_leaves_the_basis_of_a_wide_matrix(monkeypatch):
+    rotated = optax.tree.get(import_case("auto-float32-None")[2], "EigenbasisState")
+    monkeypatch.setattr("gsgd_optax.presets.auto._MAX_ROTATED_WIDTH", 1)
+    actual = optax.tree.get(import_case("auto-float32-None")[2], "nu")
+    stacks = optax.tree.get(rotated, "nu").stacks
+    for (basis, _), v, actual_v in zip(rotated.bases, stacks, actual.stacks, strict=True):
+        q = basis.rotate_out(jnp.eye(v.shape[1])[None], "highest")
+        np.testing.assert_allclose(actual_v, q**2 @ v, rtol=1e-3)

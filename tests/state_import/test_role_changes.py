@@ -52,9 +52,10 @@ def test_format_2_keeps_its_count_and_momentum_and_takes_steps_of_the_usual_size
     expected = runs.start_run(jitted, start, STEP_COUNT)
     unchanged = ("c_attn.weight", "c_attn.bias", "dense.kernel") if case[0] == "muon" else params
     actual_mu, expected_mu = (read_buffers(x, "mu") for x in (state, expected[1]))
+    unit = optax.tree.get(expected[1], "gradient_unit", 1)  # The source's is 1.
     for name in unchanged:
         np.testing.assert_allclose(
-            actual_mu[name], expected_mu[name], atol=0.2 if case[2] else 1e-6
+            actual_mu[name], unit * expected_mu[name], atol=0.2 if case[2] else 1e-6
         )
     ratios = compute_step_norms(optimizer, params, state) / compute_step_norms(optimizer, *expected)
     assert ratios.max() < 3

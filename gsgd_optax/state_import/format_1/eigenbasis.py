@@ -12,7 +12,7 @@ from gsgd_optax.matrix.stack_plan import Member, StackPlan, decode_plans
 from gsgd_optax.stages.eigenbasis import EigenbasisState
 from gsgd_optax.state_import.arrays import copy_to_host
 from gsgd_optax.state_import.format_2 import convert_basis
-from gsgd_optax.state_import.restacking import restack_eigenbasis
+from gsgd_optax.state_import.restacking import restack_eigenbasis, rotate_squares_out
 from gsgd_optax.state_import.source_tree import (
     SourceNode,
     decode_array,
@@ -45,7 +45,7 @@ def rotate_moments_out(
                 return stored
             x, rotate = (
                 copy_to_host(decode_array(stored)),
-                _rotate_out if name in _LINEAR_FIELDS else _rotate_squares_out,
+                _rotate_out if name in _LINEAR_FIELDS else rotate_squares_out,
             )
             return rotate(basis, x.reshape(*next(iter(basis.values())).shape[:-1], -1)).reshape(
                 x.shape
@@ -86,19 +86,3 @@ def _rotate_out(basis: dict[str, Any], x: np.ndarray) -> np.ndarray:
     if "u" in basis:
         return basis["u"] @ x
     return x - basis["w"] @ (basis["v"].conj().swapaxes(-1, -2) @ x)
-
-
-def _rotate_squares_out(basis: Any, v: np.ndarray) -> np.ndarray:
-    """|Q|² v: the second moments of Q g, if the coordinates of g are uncorrelated."""
-    if "u" in basis:
-        return abs(basis["u"]) ** 2 @ v
-    # Q = I − P Yᴴ is too large to form, but |P Yᴴ|² factors over pairs of columns.
-    p, y = basis["w"], basis["v"].conj()
-
-    def multiply_column_pairs(x: Any) -> Any:
-        return (x[..., :, None] * x[..., None, :].conj()).reshape(*x.shape[:-1], -1)
-
-    diagonal = (p * y).sum(-1, keepdims=True).real
-    products = multiply_column_pairs(p) @ (multiply_column_pairs(y).swapaxes(-1, -2) @ v)
-    result = (1 - 2 * diagonal) * v + products.real
-    return result.clip(v.min(-2, keepdims=True))  # It is a weighted mean, up to rounding error.
