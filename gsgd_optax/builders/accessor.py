@@ -207,8 +207,8 @@ class StateAccessor:
                 template = storage.get_template(old)
                 skipped = jax.tree.map(lambda s, x: None if x is None else s, skipped, template)
             salt = f"{self._context.stage_name}.{name}"
-            key = rounding.make_key(self._counter.rounding_count, salt)
-            value = storage.store_like(value, old, key, bound_rule, skipped)
+            keys = rounding.make_keys(self._counter.rounding_count, salt)
+            value = storage.store_like(value, old, keys, bound_rule, skipped)
         else:  # A copy, since it may be the caller's array, which donation must not share.
             value = jax.tree.map(lambda x, y: jnp.array(x, y.dtype), value, old)
         placed = jax.tree.map(sharding.match_sharding, value, old)

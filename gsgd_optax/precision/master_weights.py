@@ -18,7 +18,7 @@ from gsgd_optax.precision.remainder import (
     get_bit_count,
     split_step,
 )
-from gsgd_optax.precision.rounding import make_key
+from gsgd_optax.precision.rounding import make_keys
 
 
 class MasterWeightsState(NamedTuple):
@@ -121,7 +121,7 @@ def master_weights(
             extra["grad"] = _widen(extra["grad"])
         steps, inner_state = inner.update(grads, state.inner_state, masters, **extra)
 
-        split_leaf = functools.partial(_split_leaf, make_key(state.rounding_count, "remainder"))
+        split_leaf = functools.partial(_split_leaf, make_keys(state.rounding_count, "remainder"))
         leaves, structure = trees.flatten(params)
         columns = map(structure.flatten_up_to, (masters, steps, aligned, state.remainder))
         pairs = [split_leaf(*row) for row in zip(leaves, *columns, strict=True)]
@@ -147,7 +147,7 @@ def _find_bit_counts(optimizer: Any, params: Tree) -> dict[Path, int]:
 
 
 def _split_leaf(
-    key: Any, weight: Any, master: Any, step: Any, grad: Any, remainder: Any
+    keys: Any, weight: Any, master: Any, step: Any, grad: Any, remainder: Any
 ) -> tuple[Any, Any]:
     """Split one leaf's float32 step into an update that survives rounding, and the remainder."""
     if not is_narrow(weight):
@@ -156,6 +156,8 @@ def _split_leaf(
         return sharding.full_like(weight, 0, weight.dtype), remainder
     dtype = trees.promote_dtypes(weight.dtype, jnp.result_type(grad))
     step = trees.cast(step, jnp.float32)
-    update, new_remainder = _split_step(master, step, weight, key, dtype, get_bit_count(remainder))
+    update, new_remainder = _split_step(
+        master, step, weight, next(keys), dtype, get_bit_count(remainder)
+    )
     update = sharding.match_sharding(update, weight)
     return update, None if remainder is None else sharding.match_sharding(new_remainder, remainder)

@@ -82,7 +82,7 @@ def _expand_scale(scale: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
-def encode(x: jax.Array, bounds: jax.Array, key: jax.Array, dtype: Any) -> jax.Array:
+def encode(x: jax.Array, bounds: jax.Array, key: Any, dtype: Any) -> jax.Array:
     """The int8 or uint8 codes of a float32 array, rounded stochastically."""
     scale, random = _get_scale(bounds, dtype), draw_bits(key, x.shape, _DROPPED_BITS)
     # Each branch ends in a product of two bytes, which XLA does not repeat in its consumers on CPU.

@@ -41,7 +41,7 @@ def add_remainder(weight: jax.Array, remainder: jax.Array) -> jax.Array:
 add_remainder.defjvps(lambda tangent, *_: tangent.astype(jnp.float32), None)
 
 
-def _split_bfloat16(target: jax.Array, key: jax.Array, bit_count: int) -> tuple[Any, Any]:
+def _split_bfloat16(target: jax.Array, key: Any, bit_count: int) -> tuple[Any, Any]:
     bits, dropped_bits = to_bits(target), 16 - bit_count
     if dropped_bits:
         bits = bits + draw_bits(key, target.shape, dropped_bits)
@@ -49,7 +49,7 @@ def _split_bfloat16(target: jax.Array, key: jax.Array, bit_count: int) -> tuple[
     return from_bits((bits + half_ulp) & U32(0xFFFF0000)), bits >> dropped_bits
 
 
-def _split_float16(target: jax.Array, key: jax.Array, bit_count: int) -> tuple[Any, Any]:
+def _split_float16(target: jax.Array, key: Any, bit_count: int) -> tuple[Any, Any]:
     ulp = _get_float16_ulp(target)
     units = target / ulp * 2.0**bit_count
     uniform = draw_bits(key, target.shape, 24).astype(jnp.float32) * 2.0**-24
@@ -64,7 +64,7 @@ def split_step(
     master: jax.Array,
     step: jax.Array,
     weight: jax.Array,
-    key: jax.Array,
+    key: Any,
     update_dtype: Any,
     bit_count: int,
 ) -> tuple[jax.Array, jax.Array]:

@@ -1,20 +1,18 @@
 """Weight-shaped state, in the dtype that `state_dtype` asks for."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from gsgd_optax.core import sharding, trees
 from gsgd_optax.core.trees import Tree
 from gsgd_optax.precision import quantization
-from gsgd_optax.precision.rounding import round_to_bfloat16
+from gsgd_optax.precision.rounding import NEAREST_ROUNDING_KEY, round_to_bfloat16
 
 _STATE_DTYPES = ("float32", "float64", "complex64", "complex128", "bfloat16", "int8")
-_ROUND_TO_NEAREST_KEY = np.array([0, 2**31], np.uint32)  # Every draw is one half.
 
 
 class QuantizedTree(NamedTuple):
@@ -75,7 +73,7 @@ def fill(weights: Tree, value: Any, state_dtype: Any, is_square: bool) -> Tree:
 def _encode_constant(value: Any, bound: jax.Array, dtype: Any) -> jax.Array:
     x = jnp.asarray(jax.lax.stop_gradient(value), jnp.float32)
     bounds = jax.lax.stop_gradient(bound[None])
-    return quantization.encode(x, bounds, jnp.asarray(_ROUND_TO_NEAREST_KEY), dtype)
+    return quantization.encode(x, bounds, NEAREST_ROUNDING_KEY, dtype)
 
 
 @jax.jit
@@ -91,27 +89,38 @@ def get_template(stored: Tree) -> Tree:
 
 
 def store_like(
-    value: Tree, old: Tree, key: Any, bound_rule: BoundRule | None = None, skipped: Tree = None
+    value: Tree,
+    old: Tree,
+    keys: Iterator[Any],
+    bound_rule: BoundRule | None = None,
+    skipped: Tree = None,
 ) -> Tree:
-    """Round `value` to the storage of the buffer `old`. `key` is from `rounding.make_key`."""
+    """Round `value` to the storage of the buffer `old`. `keys` are from `rounding.make_keys`."""
     if not isinstance(old, QuantizedTree):
-        return jax.tree.map(lambda x, y: _round_to_dtype(x, key, y.dtype), value, old)
+        return jax.tree.map(lambda x, y: _round_to_dtype(x, next(keys), y.dtype), value, old)
     old_codes, structure = trees.flatten(old.codes)
     if not old_codes:
         return old
 
-    def quantize_leaf(x: jax.Array, codes: jax.Array, bounds: jax.Array, sample: Any) -> Any:
+    # One array for all leaves, so that a GPU merges the small kernels of their bounds.
+    bounds_key = jax.lax.optimization_barrier(jnp.stack(next(keys)[::-1]))
+
+    def quantize_leaf(
+        x: jax.Array, codes: jax.Array, bounds: jax.Array, sample: Any, key: Any
+    ) -> Any:
         if trees.is_float(codes):
             return x.astype(codes.dtype), bounds
         maxima = quantization.compute_block_maxima(sample)
         if bound_rule is not None:
             maxima = bound_rule.update_bound(bounds.astype(jnp.float32), maxima)
-        bounds = round_to_bfloat16(maxima.astype(jnp.float32), key[::-1])
+        bounds = round_to_bfloat16(maxima.astype(jnp.float32), bounds_key)
         return quantization.encode(x.astype(jnp.float32), bounds, key, codes.dtype), bounds
 
     leaves, old_bounds = jax.tree.leaves(value), jax.tree.leaves(old.block_bounds)
     samples = leaves if bound_rule is None else jax.tree.leaves(bound_rule.sample)
-    pairs = trees.map_leaves(quantize_leaf, leaves, old_codes, old_bounds, samples)
+    pairs = trees.map_leaves(
+        quantize_leaf, leaves, old_codes, old_bounds, samples, [next(keys) for _ in leaves]
+    )
     for index, is_skipped in enumerate(jax.tree.leaves(skipped)):
         if is_skipped:
             pairs[index] = old_codes[index], old_bounds[index]

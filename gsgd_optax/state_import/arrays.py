@@ -1,6 +1,7 @@
 """Copying arrays from a source into the storage, dtype and sharding of the new state."""
 
 import functools
+import itertools
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jax.experimental import multihost_utils
 from gsgd_optax.core import trees
 from gsgd_optax.core.trees import Path, Tree
 from gsgd_optax.precision import storage
+from gsgd_optax.precision.rounding import NEAREST_ROUNDING_KEY
 from gsgd_optax.precision.storage import QuantizedTree
 from gsgd_optax.state_import.source_tree import (
     SourceNode,
@@ -18,9 +20,6 @@ from gsgd_optax.state_import.source_tree import (
     normalize_path,
     raise_mismatch,
 )
-
-# With this key `rounding.draw_bits` returns one half. A value rounded only once needs no noise.
-NEAREST_ROUNDING_KEY = np.array([0, 2**31], np.uint32)
 
 
 def _is_quantized(node: Any) -> bool:
@@ -39,7 +38,7 @@ def has_arrays(tree: Tree) -> bool:
 @functools.partial(jax.jit, static_argnums=1)
 def _quantize(x: jax.Array, is_square: bool) -> QuantizedTree:
     empty = storage.fill(x, 0.0, jnp.dtype(jnp.int8), is_square)
-    return storage.store_like(x, empty, jnp.asarray(NEAREST_ROUNDING_KEY))
+    return storage.store_like(x, empty, itertools.repeat(NEAREST_ROUNDING_KEY))
 
 
 def import_arrays(target: Tree, source: SourceNode) -> Tree:

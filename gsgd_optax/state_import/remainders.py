@@ -12,8 +12,7 @@ from gsgd_optax.core import trees
 from gsgd_optax.core.trees import Path, Tree
 from gsgd_optax.precision.master_weights import MasterWeightsState
 from gsgd_optax.precision.remainder import add_remainder, get_bit_count, split_step
-from gsgd_optax.precision.rounding import MANTISSA_BITS
-from gsgd_optax.state_import.arrays import NEAREST_ROUNDING_KEY
+from gsgd_optax.precision.rounding import MANTISSA_BITS, NEAREST_ROUNDING_KEY
 from gsgd_optax.state_import.scope import MASTER_WEIGHTS_FIELDS
 from gsgd_optax.state_import.source_tree import (
     SourceNode,
@@ -27,7 +26,7 @@ from gsgd_optax.state_import.source_tree import (
 def _convert_remainder(weight: jax.Array, stored: jax.Array, bit_count: int) -> jax.Array:
     x = weight.astype(jnp.float32)
     master = x + stored if trees.is_float(stored) else add_remainder(weight, stored)
-    key, float32 = jnp.asarray(NEAREST_ROUNDING_KEY), jnp.dtype(jnp.float32)
+    key, float32 = NEAREST_ROUNDING_KEY, jnp.dtype(jnp.float32)
     update, remainder = split_step(master, jnp.zeros([]), weight, key, float32, bit_count)
     # A remainder of +1/2 ULP belongs to the next weight. Here the weight must stay as it is, so
     # it gets the largest remainder that a float32 master weight resolves.
