@@ -37,6 +37,7 @@ PAIRS = {
         for name in OPTAX_NAMES.split()
     },
     "ademamix": (gx.ademamix(LEARNING_RATE), optax.contrib.ademamix(LEARNING_RATE)),
+    "schedule_free_adamw": (gx.schedule_free_adamw(), optax.contrib.schedule_free_adamw()),
     "pytorch.adamw": (gx.pytorch.adamw(LEARNING_RATE), optax.adamw(LEARNING_RATE)),
 }
 MANY_LEAF_NAMES = "sgd, momentum", "adamw", "rmsprop", "lion", "lamb", "adafactor", "ademamix"

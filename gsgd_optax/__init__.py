@@ -24,6 +24,8 @@ from gsgd_optax.presets.layerwise import adafactor, lamb, lars
 from gsgd_optax.presets.matrix import muon, soap
 from gsgd_optax.presets.mixed_momentum import ademamix, lion
 from gsgd_optax.presets.rms import adadelta, adagrad, rmsprop
+from gsgd_optax.presets.schedule_free import schedule_free_adamw, schedule_free_sgd
+from gsgd_optax.presets.shampoo import shampoo
 from gsgd_optax.stages.balance import balance_rows, balanced_correction
 from gsgd_optax.stages.correction import (
     adadelta_correction,
@@ -54,6 +56,7 @@ from gsgd_optax.stages.regularization import (
 )
 from gsgd_optax.stages.relative_step import quadratic_weight_decay, scale_by_initial_rms
 from gsgd_optax.stages.rules import MomentumRule, Policy
+from gsgd_optax.stages.schedule_free import schedule_free_average
 from gsgd_optax.stages.second_moment import (
     adadelta_second_moment,
     belief_second_moment,
@@ -64,6 +67,7 @@ from gsgd_optax.stages.second_moment import (
     sum_second_moment,
     yogi_second_moment,
 )
+from gsgd_optax.stages.shampoo import shampoo_direction
 from gsgd_optax.state_import import import_state
 from gsgd_optax.training.fit import fit
 from gsgd_optax.training.result import DivergenceError, FitResult
@@ -155,8 +159,13 @@ __all__ = [
     "rmsprop",
     "scale_by_initial_rms",
     "scale_by_param_rms",
+    "schedule_free_adamw",
+    "schedule_free_average",
+    "schedule_free_sgd",
     "second_moment",
     "sgd",
+    "shampoo",
+    "shampoo_direction",
     "soap",
     "sum_second_moment",
     "sweep",

@@ -45,6 +45,7 @@ VARIANTS = {
         for name in gx.pytorch.__all__
         if name != "muon"
     },
+    "schedule_free_sgd": functools.partial(gx.schedule_free_sgd, warmup_steps=2),
     "polyak_heavy_ball": lambda rate, **options: gx.polyak_heavy_ball(1 / rate, 1.0, **options),
     "step_decay": with_policy(gx.policies.step_decay(0.5, 2)),
 }
@@ -60,6 +61,7 @@ ELEMENTWISE = {
     "triple_momentum": lambda rate, **options: gx.triple_momentum(1 / rate, 1.0, **options),
     "rmsprop_centered": functools.partial(gx.rmsprop, centered=True, momentum=0.5, nesterov=True),
     "pytorch.rmsprop_momentum": functools.partial(gx.pytorch.rmsprop, momentum=0.5),
+    "schedule_free_adamw": functools.partial(gx.schedule_free_adamw, weight_decay=0.01),
     "average_params": lambda rate: gx.average_params(gx.adam(rate), 0.9),
     **{name: getattr(gx, name) for name in OPTAX_NAMES if name not in VARIANTS},
 }
@@ -95,6 +97,7 @@ AUTOMATIC = {
 WHOLE_ARRAY = AUTOMATIC | {
     "muon": gx.muon,
     "soap": functools.partial(gx.soap, eps=1e-3),
+    "shampoo": functools.partial(gx.shampoo, kl=True, matrix_eps=1e-3, block_size=16),
     "normuon": make_normuon,
     "lamb": gx.lamb,
     "lars": functools.partial(gx.lars, weight_decay=0.01, trust_coefficient=0.1, nesterov=True),

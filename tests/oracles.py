@@ -173,3 +173,49 @@ def soap(W, grads, alpha, b1, b2, eps, decay, interval, leads):
             for C, Q, lead in zip((L, R), (QL, QR), leads, strict=True)
         )
     return W
+
+
+def shampoo(W, grads, alpha, b1, b2, decay, eps, root, kl, interval):
+    """One block, with Adam's norm. The roots are refreshed at steps 0 to 9, and at intervals."""
+
+    def compute_root(C):
+        values, vectors = np.linalg.eigh(C + eps * np.linalg.norm(C) * np.eye(len(C)))
+        return vectors * values ** (-1 / root) @ vectors.T
+
+    def rescale(X, template):
+        return X * np.linalg.norm(template) / np.linalg.norm(X)
+
+    PL, PR = map(np.eye, W.shape)
+    L = R = M = V = 0
+    for k, G in enumerate(grads):
+        M, V = b1 * M + (1 - b1) * G, b2 * V + (1 - b2) * G**2
+        adam = M / (1 - b1 ** (k + 1)) / (np.sqrt(V / (1 - b2 ** (k + 1))) + 1e-8)
+        X, Y = (rescale(G @ PR, G), rescale(PL @ G, G)) if kl else (G, G)
+        L, R = b2 * L + X @ X.T, b2 * R + Y.T @ Y
+        if k < 10 or k % interval == 0:
+            PL, PR = compute_root(L), compute_root(R)
+        W = W - alpha * (rescale(PL @ M @ PR, adam) + decay * W)
+    return W
+
+
+def mars(x, steps, alpha, b1, b2, gamma):
+    """Approximate MARS-AdamW (Yuan et al. 2024), on the sum of cosh(x)."""
+    m, v, last = 0, 0, np.sinh(x)
+    for t in range(1, steps + 1):
+        g = np.sinh(x)
+        c, last = g + gamma * b1 / (1 - b1) * (g - last), g
+        c = c / max(np.linalg.norm(c), 1)
+        m, v = b1 * m + (1 - b1) * c, b2 * v + (1 - b2) * c**2
+        x = x - alpha * m / (1 - b1**t) / (np.sqrt(v / (1 - b2**t)) + 1e-8)
+    return x
+
+
+def sophia(x, steps, alpha, b1, b2, gamma):
+    """Algorithm 3 of Liu et al. 2023, on the sum of cosh(x), with its exact Hessian."""
+    m = h = 0
+    for t in range(1, steps + 1):
+        m = b1 * m + (1 - b1) * np.sinh(x)
+        if t % 10 == 1:
+            h = b2 * h + (1 - b2) * np.cosh(x)
+        x = x - alpha * np.clip(m / np.maximum(gamma * h, 1e-12), -1, 1)
+    return x

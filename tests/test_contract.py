@@ -240,7 +240,20 @@ def test_an_eager_step_shares_no_buffer(name):
     assert len(set(buffers)) == len(buffers)
 
 
-@pytest.mark.parametrize("name", ["muon", "soap", "lion", "adafactor", "ademamix", "lamb", "lars"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "muon",
+        "soap",
+        "shampoo",
+        "lion",
+        "adafactor",
+        "ademamix",
+        "lamb",
+        "lars",
+        "schedule_free_adamw",
+    ],
+)
 def test_inject_hyperparams_needs_no_static_args(name):
     params, make = make_params(), getattr(gx, name)
     options = {"max_size": 2} if name == "soap" else {}  # The longer side has a null space.

@@ -67,7 +67,17 @@ def check_sharded_runs(name, axis_type):
 
 @pytest.mark.parametrize(
     "name",
-    ["five_stages", "fista", "adadelta", "sgd_bb", "cauchy", "prodigy", *COMPACT, *WHOLE_ARRAY],
+    [
+        "five_stages",
+        "fista",
+        "adadelta",
+        "schedule_free_adamw",
+        "sgd_bb",
+        "cauchy",
+        "prodigy",
+        *COMPACT,
+        *WHOLE_ARRAY,
+    ],
 )
 def test_fully_sharded_and_zero_1_keep_their_sharding_and_trajectory(name):
     check_sharded_runs(name, AxisType.Auto)
@@ -75,7 +85,17 @@ def test_fully_sharded_and_zero_1_keep_their_sharding_and_trajectory(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["nesterov", "bb", "gsgd_int8", "adafactor", "soap", "normuon", "average_params", *AUTOMATIC],
+    [
+        "nesterov",
+        "bb",
+        "gsgd_int8",
+        "adafactor",
+        "soap",
+        "shampoo",
+        "normuon",
+        "average_params",
+        *AUTOMATIC,
+    ],
 )
 def test_explicit_mesh_preserves_sharding(name):
     with jax.set_mesh(make_mesh(AxisType.Explicit)):

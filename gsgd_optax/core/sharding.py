@@ -20,7 +20,7 @@ from gsgd_optax.core.trees import Tree, cast_to_context_mesh, format_path, index
 def full_like(leaf: jax.Array, value: Any, dtype: Any) -> jax.Array:
     """A constant array sharded like `leaf`."""
     # jnp.full_like does not read its argument, so under jit the result would be replicated.
-    return jnp.where(False, jnp.real(leaf).astype(dtype), jnp.asarray(value, dtype))
+    return _share_sharding(jnp.asarray(value, dtype), jnp.real(leaf))
 
 
 def zeros_like(tree: Tree) -> Tree:
@@ -63,7 +63,9 @@ def _share_sharding(x: jax.Array, template: jax.Array) -> jax.Array:
     JAX's shard_alike would tie together all arrays of one shape, as its lowering is cached with the
     group's id. The barrier keeps the partitioner from folding the select before it propagates.
     """
-    return jnp.where(_barrier.bind(False, direction="NONE"), template.astype(x.dtype), x)
+    has_auto_axes = jax.typeof(template).sharding.mesh.auto_axes
+    is_template = _barrier.bind(False, direction="NONE") if has_auto_axes else False
+    return jnp.where(is_template, template.astype(x.dtype), x)
 
 
 def fix_sharding(x: jax.Array) -> jax.Array:

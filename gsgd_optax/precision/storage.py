@@ -43,6 +43,7 @@ def check_state_dtype(state_dtype: Any, name: str = "state_dtype") -> Any:
 
 
 def is_compact(state_dtype: Any) -> bool:
+    """Whether a result of `check_state_dtype` is bfloat16 or int8."""
     return state_dtype is not None and state_dtype.itemsize < 4
 
 

@@ -28,6 +28,7 @@ def import_state(
     *,
     step_count: int | None = None,
     param_map: Mapping[str, Any] | Callable[[str], Any] | None = None,
+    check_hyperparameters: bool = True,
 ) -> Any:
     r"""Return a state of `optimizer` that continues the run of another optimizer's state.
 
@@ -46,6 +47,8 @@ def import_state(
             to its parameter's name or index, or to a pair of that and a function that converts a
             NumPy array to the leaf's layout. Leaves without an entry are matched by name, or by a
             shape that occurs once.
+        check_hyperparameters: For PyTorch, whether to raise if the source has other `betas`, or
+            groups with different learning rates that share one optimizer here.
 
     Examples:
         >>> params, old = jnp.zeros(2), optax.adam(0.1)
@@ -66,7 +69,9 @@ def import_state(
     state = optimizer.init(params)
     templates, structure = trees.flatten(jax.tree.map(describe_array, state))
     if state_dicts:
-        state = import_pytorch_state(state, params, state_dicts, step_count, param_map)
+        state = import_pytorch_state(
+            state, params, state_dicts, step_count, param_map, check_hyperparameters
+        )
     else:
         root = convert_roles(
             convert_format_2(convert_format_1(read_source(source), state), state), state

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -69,11 +70,24 @@ def match_params(
         found = {path: torch_params[int(path[0])] for path in paths}
     else:
         found |= _match_by_shape(candidates, {path: shapes[path] for path in paths})
-    return {
-        path: Match(param, entries[path][1] or _infer_layout(param, path, shapes[path]))
-        for path, param in found.items()
-        if param.shape is not None
+    found = {path: param for path, param in found.items() if param.shape is not None}
+    orders = {
+        path: _list_orders(x.shape or (), shapes[path])
+        for path, x in found.items()
+        if not entries[path][1]
     }
+    shown_orders = defaultdict(
+        set
+    )  # By a leaf's name and rank, from the shapes that leave no doubt.
+    for path, fitting in orders.items():
+        if len(fitting) == 1 and 1 not in shapes[path] + (found[path].shape or ()):
+            shown_orders[_get_leaf_name(path), len(shapes[path])].add(fitting[0])
+
+    def infer_layout(path: Path) -> Any:
+        shown = shown_orders[_get_leaf_name(path), len(shapes[path])]
+        return _infer_layout(found[path], path, shapes[path], orders[path], shown)
+
+    return {path: Match(x, entries[path][1] or infer_layout(path)) for path, x in found.items()}
 
 
 def _read_param_map(param_map: Any, params: Tree) -> dict[Path, tuple[Any, Any]]:
@@ -172,24 +186,29 @@ def _match_by_shape(torch_params: list[TorchParam], shapes: Any) -> dict[Path, T
     return found
 
 
-def _infer_layout(param: TorchParam, path: Path, shape: tuple[int, ...]) -> Any:
-    """The order of axes that Flax's names imply, or else the only one that gives `shape`."""
-    if param.shape is None:
-        return None
-    stored, name = param.shape, path[-1] if path else ""
+def _get_leaf_name(path: Path) -> str:
+    return ".".join(path).split(".")[-1]
+
+
+def _list_orders(stored: tuple[int, ...], shape: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """The orders of the axes of `stored` that give `shape`, apart from axes of length 1."""
+    unit_axes = tuple(axis for axis, length in enumerate(stored) if length == 1)
+    orders = itertools.permutations(axis for axis, length in enumerate(stored) if length != 1)
+    return [x + unit_axes for x in orders if tuple(stored[axis] for axis in x) == _squeeze(shape)]
+
+
+def _infer_layout(
+    param: TorchParam, path: Path, shape: tuple[int, ...], fitting: list[Any], shown: set[Any]
+) -> Any:
+    """The order of axes that like leaves show, that the name implies, or the only one that fits."""
+    stored, name = param.shape or (), _get_leaf_name(path)
     same_layout_names = ("weight", "embedding", (param.name or "weight").split(".")[-1])
-    orders = [tuple(range(len(stored)))] if name.split(".")[-1] in same_layout_names else []
+    orders = [tuple(range(len(stored)))] if name in same_layout_names else []
     # With equal channel counts, a transposed convolution would fit too, in another order.
     if name == "kernel" and (len(stored) == 2 or (len(stored) > 2 and stored[0] != stored[1])):
         orders = [(*range(2, len(stored)), 1, 0)]
-
-    def select_fitting(orders: Any) -> list[Any]:
-        return [x for x in orders if _squeeze(tuple(stored[axis] for axis in x)) == _squeeze(shape)]
-
-    unit_axes = tuple(axis for axis, length in enumerate(stored) if length == 1)
-    long_axes = [axis for axis in range(len(stored)) if axis not in unit_axes]
-    all_orders = (order + unit_axes for order in itertools.permutations(long_axes))
-    orders = select_fitting(orders) or select_fitting(all_orders)
+    orders = [x for x in orders if _squeeze(tuple(stored[axis] for axis in x)) == _squeeze(shape)]
+    orders = [x for x in fitting if x in shown] or orders or fitting
     if len(orders) != 1:
         raise_mismatch(
             f"{len(orders)} orders of the axes of {param.location}, of shape {stored}, give the "

@@ -13,13 +13,14 @@ from gsgd_optax.core.composition import PresetState, pack_state, unpack_state
 from gsgd_optax.core.state import MEAN_LOG_DECAY, StageState
 from gsgd_optax.core.trees import Path, Tree
 from gsgd_optax.precision import storage
+from gsgd_optax.stages.learning_rate import LearningRateState
 from gsgd_optax.state_import import stage_fields
 from gsgd_optax.state_import.arrays import import_arrays
 from gsgd_optax.state_import.injection import INJECTION_TYPES
 from gsgd_optax.state_import.optax_records import CENTERED_TYPES
-from gsgd_optax.state_import.pytorch_params import Match, match_params, read_params
+from gsgd_optax.state_import.pytorch_params import Match, TorchParam, match_params, read_params
 from gsgd_optax.state_import.source_tree import SourceNode, flatten_one_level, raise_mismatch
-from gsgd_optax.state_import.stage_tree import list_stages
+from gsgd_optax.state_import.stage_tree import iterate_values, list_stages
 
 _TORCH_NAMES = {
     "nu_max": "max_exp_avg_sq",
@@ -27,6 +28,7 @@ _TORCH_NAMES = {
     "e_g": "square_avg",
     "e_x": "acc_delta",
 }
+_ACCEPT_HINT = "or pass check_hyperparameters=False to continue with the optimizer's values."
 _BUFFER_NAMES = {"mu", "nu", "variance", "trace", *_TORCH_NAMES}
 
 
@@ -64,7 +66,12 @@ def _is_other_transform(node: Any, children: dict[str, Any]) -> bool:
 
 
 def import_pytorch_state(
-    state: Any, params: Tree, state_dicts: list[Any], step_count: int | None, param_map: Any
+    state: Any,
+    params: Tree,
+    state_dicts: list[Any],
+    step_count: int | None,
+    param_map: Any,
+    check_hyperparameters: bool,
 ) -> Any:
     """The initial `state` with the buffers and step counts of `state_dicts`."""
     torch_params = read_params(state_dicts)
@@ -91,7 +98,37 @@ def import_pytorch_state(
                 raise_mismatch(
                     f"{param.location}/{name} has no counterpart in the optimizer's state."
                 )
+    if check_hyperparameters:
+        rate_count = len(list(iterate_values(state, LearningRateState)))
+        _check_learning_rates(torch_params, max(rate_count, 1))
+        for stage in list_stages(state):
+            stage_params = [match.param for match in importer.select_matches(stage)]
+            _check_learning_rates(stage_params, 1)
+            _check_betas(stage_params, stage)
     return imported
+
+
+def _check_learning_rates(params: list[TorchParam], max_count: int) -> None:
+    rates = {float(x.group.get("initial_lr", x.group.get("lr", 0))) for x in params}
+    if len(rates) > max_count:
+        raise_mismatch(
+            f"its parameter groups have the learning rates {sorted(rates)}, where the optimizer "
+            f"has {max_count}. Give each group its optimizer with optax.partition, {_ACCEPT_HINT}"
+        )
+
+
+def _check_betas(params: list[TorchParam], stage: StageState) -> None:
+    """A moment's bias correction needs the decay that it was averaged with."""
+    index, decay = int("nu" in stage.values._fields), math.exp(stage.scalars.get(MEAN_LOG_DECAY, 0))
+    for param in params if MEAN_LOG_DECAY in stage.scalars else ():
+        betas = param.group.get("betas")  # NAdam stores its own product of the first decays.
+        if betas is None or ("mu_product" in param.state and not index):
+            continue
+        if not math.isclose(1 - float(betas[index]), 1 - decay, rel_tol=1e-3):
+            raise_mismatch(
+                f"{param.location} has betas[{index}]={betas[index]}, and the optimizer has "
+                f"{decay:.6g}. Give the optimizer betas={tuple(betas)}, {_ACCEPT_HINT}"
+            )
 
 
 class _Importer:
@@ -101,7 +138,7 @@ class _Importer:
 
     def get_count(self, state: Any, default: int = 0) -> int:
         """The largest step count of the parameters that `state` has buffers for."""
-        steps = [x.param.state.get("step", default) for x in self._select_matches(state)]
+        steps = [x.param.state.get("step", default) for x in self.select_matches(state)]
         return int(max(steps, default=default)) if self.step_count is None else self.step_count
 
     def import_node(self, node: Any, count: int) -> Any:
@@ -124,7 +161,7 @@ class _Importer:
             return node
         return structure.unflatten([self.import_node(x, count) for x in children.values()])
 
-    def _select_matches(self, state: Any) -> list[Match]:
+    def select_matches(self, state: Any) -> list[Match]:
         return [
             self.matches[path]
             for path in stage_fields.get_buffer_shapes(state)
@@ -152,7 +189,7 @@ class _Importer:
         return import_arrays(field, SourceNode.from_arrays((name,), arrays))
 
     def _import_stage(self, stage: StageState, count: int) -> StageState:
-        matches = self._select_matches(stage)
+        matches = self.select_matches(stage)
         for match in matches if self.step_count is None else ():
             if (step := int(match.param.state.get("step", count))) != count:
                 raise_mismatch(

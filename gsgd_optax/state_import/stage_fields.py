@@ -7,7 +7,6 @@ import numpy as np
 
 from gsgd_optax.core import trees
 from gsgd_optax.core.state import MEAN_LOG_DECAY, Counter, StageState
-from gsgd_optax.stages.heavy_ball import HeavyBallState
 from gsgd_optax.state_import.arrays import get_codes, has_arrays
 from gsgd_optax.state_import.optax_records import CENTERED_TYPES
 from gsgd_optax.state_import.records import Record
@@ -25,8 +24,8 @@ _TRACE_HINT = (
 def get_fields(values: Any) -> dict[str, Any]:
     """A stage's fields that hold arrays, under the names of a `Record`, less its inner stages."""
     fields = values._asdict()
-    if isinstance(values, HeavyBallState):
-        fields = {"last_step" if name == "trace" else name: x for name, x in values.slot.items()}
+    if isinstance(fields.get("slot"), dict):
+        fields |= {"last_step" if k == "trace" else k: x for k, x in fields.pop("slot").items()}
     return {name: x for name, x in fields.items() if name != "inner_state" and has_arrays(x)}
 
 
@@ -39,10 +38,11 @@ def get_buffer_shapes(state: Any) -> dict[trees.Path, tuple[int, ...]]:
 
 def replace_fields(values: Any, fields: dict[str, Any]) -> Any:
     """The inverse of `get_fields`."""
-    if not isinstance(values, HeavyBallState):
+    if not isinstance(getattr(values, "slot", None), dict):
         return values._replace(**fields)
-    slot = {"trace" if name == "last_step" else name: x for name, x in fields.items()}
-    return type(values)(values.slot | slot)
+    fields = {"trace" if name == "last_step" else name: x for name, x in fields.items()}
+    slot = {name: fields.pop(name, x) for name, x in values.slot.items()}
+    return values._replace(**fields, slot=slot)
 
 
 def _find_source_name(name: str, values: Any, record: Record) -> str | None:

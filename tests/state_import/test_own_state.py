@@ -42,6 +42,8 @@ FACTORIES = {
     "sgd": lambda **x: gx.sgd(0.1, 0.9, **x),
     "muon": lambda **x: gx.muon(0.1, **x),
     "soap": lambda **x: gx.soap(0.1, **x),
+    "shampoo": lambda **x: gx.shampoo(0.1, **x),
+    "schedule_free": lambda **x: gx.schedule_free_adamw(**x),
     "auto": lambda **x: gx.auto(100, **x),
     "auto_full_batch": lambda **_: gx.auto_full_batch(memory=2),
     "adafactor": lambda **x: gx.adafactor(0.1, 2, momentum=0.5, **x),

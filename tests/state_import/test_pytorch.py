@@ -103,6 +103,37 @@ def test_names_give_the_order_and_the_layout_of_flax():
     chex.assert_trees_all_equal(import_first_moment(mu, state_dict), mu)
 
 
+@pytest.mark.parametrize(("name", "layout"), [("weight", np.transpose), ("kernel", np.asarray)])
+def test_a_square_layer_takes_the_orientation_that_the_other_layers_show(name, layout):
+    state_dict, states = make_state_dict(
+        {"a.weight": (8, 4), "b.weight": (8, 8), "c.weight": (2, 8)}
+    )
+    expected = {key[0]: {name: layout(state["exp_avg"])} for key, state in states.items()}
+    chex.assert_trees_all_equal(import_first_moment(expected, state_dict), expected)
+    with pytest.raises(ValueError, match=f"2 orders of the axes.*b/{name}"):
+        import_first_moment(expected | {"c": {name: expected["c"][name].T}}, state_dict)
+
+
+@pytest.mark.parametrize("optimizer", [gx.pytorch.adam(), gx.adamw(1e-3)])
+def test_other_betas_raise_with_both_values_unless_they_are_accepted(optimizer):
+    params, (state_dict, _) = runs.make_tree(0), make_state_dict(runs.SHAPES, betas=(0.9, 0.95))
+    with pytest.raises(ValueError, match=r"betas\[1\]=0.95, and the optimizer has 0.999\."):
+        gx.import_state(optimizer, params, state_dict)
+    state = gx.import_state(optimizer, params, state_dict, check_hyperparameters=False)
+    assert gx.diagnostics(state)["step"] == 1
+
+
+@pytest.mark.parametrize("name", ["Adam", "SGD"])
+def test_groups_with_different_learning_rates_need_a_partition(name):
+    tensors, rates = make_tensors(), {"bias": 1e-4, "kernel": 1e-2}
+    theirs = getattr(torch.optim, name)([{"params": tensors[x], "lr": rates[x]} for x in rates])
+    make = getattr(gx.pytorch, name.lower())
+    groups = {label: make(rate) for label, rate in rates.items()}
+    assert_run_continues([theirs], tensors, optax.partition(groups, {x: x for x in groups}))
+    with pytest.raises(ValueError, match=r"learning rates \[0.0001, 0.01\].*optax.partition"):
+        gx.import_state(make(1e-2), runs.make_tree(0), theirs.state_dict())
+
+
 def test_param_map_selects_splits_and_transposes():
     state_dict, states = make_state_dict({"qk": (6, 3), "bias": (3,)})
     fused = states["qk"]["exp_avg"]
