@@ -21,6 +21,7 @@ SECTIONS = {
     "large_meshes": "matrix_cost",
     "roles": "roles",
     "traffic": "traffic",
+    "compact_compilation": "traffic",
     "gpu": "gpu",
     "interfaces": "interfaces",
     "policies": "interfaces",

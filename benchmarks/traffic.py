@@ -5,6 +5,7 @@ Without a GPU it needs JAX_PLATFORMS=cpu, `ptxas` on PATH, and the CUDA plugin f
 """
 
 import math
+import time
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,13 @@ from jax.experimental import topologies
 
 import gsgd_optax as gx
 from benchmarks.cost_model import estimate_cost
-from benchmarks.runners import LEARNING_RATE, count_bytes, jit_step
+from benchmarks.runners import (
+    LEARNING_RATE,
+    count_bytes,
+    get_gpt_shapes,
+    jit_step,
+    make_random_tree,
+)
 from benchmarks.timing import format_table, publish_result
 
 _H100_PROPERTIES = {
@@ -105,3 +112,26 @@ def benchmark_traffic():
             [f"`{name}`", *(describe_traffic(x, shapes[0], jnp.bfloat16) for x in variants)]
         )
     publish_result("preset traffic", format_table(["preset", *ADAMW_VARIANTS], rows))
+
+
+def benchmark_compact_compilation():
+    params, narrow_params = (
+        jax.eval_shape(lambda dtype=dtype: make_random_tree(get_gpt_shapes(12, 768), dtype))
+        for dtype in (jnp.float32, jnp.bfloat16)
+    )
+    rows, seconds = [], []
+    compile_for_h100(optax.sgd(1.0), jax.ShapeDtypeStruct((1,), "float32"))  # Loads the plugin.
+    cases = {"`optax.adamw`, float32 weights": (optax.adamw(LEARNING_RATE), params)}
+    for name, options in list(ADAMW_VARIANTS.items())[:3]:
+        cases[f"`gx.adamw`, {name}"] = gx.adamw(LEARNING_RATE, **options), narrow_params
+    for name, case in cases.items():
+        jax.clear_caches()
+        start = time.process_time()
+        compiled = compile_for_h100(*case)
+        seconds.append(time.process_time() - start)
+        cost = estimate_cost(compiled.as_text())
+        ratio, byte_count = seconds[-1] / seconds[0], cost.byte_count / optax.tree.size(params)
+        cells = f"{ratio:.1f}x", f"{cost.kernel_count:.0f}", f"{byte_count:.1f}"
+        rows.append([name, *cells, f"{cost.seconds * 1e3:.2f} ms"])
+    header = ["optimizer", "compile time", "kernels", "bytes moved", "estimated step"]
+    publish_result("compact compilation", format_table(header, rows))

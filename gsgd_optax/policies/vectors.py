@@ -14,13 +14,10 @@ def compare_vectors(
     pairs = list(zip((a, b), origins, strict=True))
     a_norm, b_norm = (compute_norm(x, axis_name, origin=origin) for x, origin in pairs)
 
-    def scale_vector(x: Tree, origin: Tree, norm: jax.Array) -> Tree:
-        # The reversed differences have the same product. XLA would store a shared difference.
-        vector = x if origin is None else optax.tree.sub(origin, x)
-        return optax.tree.scale(divide_safely(1, norm, 0), vector)
-
-    cosine = dot(scale_vector(*pairs[0], a_norm), scale_vector(*pairs[1], b_norm), axis_name)
-    return a_norm, b_norm, cosine
+    # The reversed differences have the same product. XLA would store a shared difference.
+    a, b = (x if origin is None else optax.tree.sub(origin, x) for x, origin in pairs)
+    product = dot(optax.tree.scale(divide_safely(1, a_norm, 0), a), b, axis_name)
+    return a_norm, b_norm, divide_safely(product, b_norm, 0)
 
 
 def clip_learning_rate(

@@ -75,12 +75,13 @@ def decoupled_weight_decay(
         params, flags = context.require("params"), context.get_mask(mask)
 
         def compute_term(step: Step) -> Tree:
-            factor, weights = -cast_constant(evaluate_schedule(rate, step.count), params), params
+            factor = -cast_constant(evaluate_schedule(rate, step.count), params)
+            weights = step.params
             if scale_by_learning_rate and not is_zero(factor):
                 factor *= step.learning_rate
                 if "leaf_scales" in step.context.writers.keys() - context.writers.keys():
                     scales = step.context.leaf_scales  # Those of a later stage apply here too.
-                    weights = jax.tree.map(lambda c, x: c.astype(x.dtype) * x, scales, params)
+                    weights = jax.tree.map(lambda c, x: c.astype(x.dtype) * x, scales, weights)
             return compute_decay(factor, flags, weights)
 
         return context.add_step_term(compute_term, has_momentum=scale_by_learning_rate)

@@ -6,6 +6,7 @@ The rules run in three phases: "descent" before β·s is added, "map" after that
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from gsgd_optax.extend import Scalar, Step, Tree, UpdateContext
 
@@ -24,13 +25,14 @@ def compute_step(alpha: Scalar, direction: Tree, context: UpdateContext, k: jax.
             "scale_by_learning_rate=True to a weight decay, or has_momentum=True to add_step_term."
         )
 
-    def apply_rules(phase: str, step: Tree) -> Tree:
+    def apply_rules(phase: str, step: Tree, weights: Tree = params) -> Tree:
         for rule in context.step_rules:
             if rule.phase == phase:
-                step = rule.function(Step(alpha, params, direction, step, k, context))
+                step = rule.function(Step(alpha, weights, direction, step, k, context))
         return step
 
-    descent = apply_rules("descent", tree_map(lambda d: -alpha * d, direction))
+    gradient_step = tree_map(lambda d: -alpha * d, direction)
+    descent = apply_rules("descent", gradient_step)
     if heavy_ball is None:
         return apply_rules("finished", apply_rules("map", descent))
     unmapped = tree_map(lambda d, s: d + heavy_ball.beta * s, descent, heavy_ball.last_step)
@@ -55,4 +57,10 @@ def compute_step(alpha: Scalar, direction: Tree, context: UpdateContext, k: jax.
     if not heavy_ball.is_lookahead_beta:
         offset = heavy_ball.compute_offset()
         return tree_map(lambda d, s, old: d + c * s - old, step, stored, offset)
+    if {rule.stage_name for rule in context.step_rules} == {"decoupled_weight_decay"}:
+        # The terms are linear in W_k = y_k − s_{k+1} + descent, which is solved for the descent.
+        point = tree_map(jnp.subtract, context.get_point("lookahead_point"), stored)
+        slopes = apply_rules("descent", *(optax.tree.full_like(params, x) for x in (0, 1)))
+        descent = apply_rules("descent", gradient_step, point)
+        descent = tree_map(lambda d, slope: d / (1 - slope), descent, slopes)
     return tree_map(lambda d, s: d + c * s, descent, stored)  # With c_k = β_k, s_k cancels.

@@ -27,6 +27,7 @@ def make_normuon():
 OPTIMIZERS = {
     "muon": lambda: gx.muon(0.1),
     "normuon": make_normuon,
+    "shampoo": lambda: gx.shampoo(0.1, kl=True, matrix_eps=1e-3, block_size=24),
     "auto": lambda: gx.auto(10, orthogonalize=True),
     # The hyperparameters are then traced, with the mesh's axis types.
     "soap": lambda: optax.inject_hyperparams(gx.soap)(0.1, eps=1e-3),
@@ -88,6 +89,7 @@ def get_shard_shapes(tree):
         *(("soap", case) for case in ("explicit", "uneven", "odd long side")),
         *(("muon", case) for case in ("two axes", "four matrices")),
         *(("normuon", case) for case in ("mixed types", "experts")),
+        ("shampoo", "mixed types"),
     ],
 )
 def test_a_mesh_follows_one_device_with_no_involuntary_rematerialization(name, case, capfd, x64):

@@ -141,3 +141,10 @@ def test_compact_centred_rmsprop_corrects_its_bias_as_optax_does():
         for x in (gx.rmsprop(0.01, **options, state_dtype=BF16), optax.rmsprop(0.01, **options))
     )
     np.testing.assert_allclose(actual, expected, rtol=0.01)
+
+
+def test_leaves_share_no_random_bits_for_which_a_gpu_would_merge_their_kernels():
+    optimizer, params = gx.sgd(0.1, residual_bits=8), [jnp.ones(4, BF16)] * 3
+    equations = jax.make_jaxpr(optimizer.update)(params, optimizer.init(params), params).eqns
+    keys = [x.invars for x in equations if x.primitive.name == "optimization_barrier"]
+    assert len({word for key in keys for word in key if not word.aval.shape}) == 2 * len(params)

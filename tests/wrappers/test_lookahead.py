@@ -197,3 +197,17 @@ def test_lookahead_needs_a_heavy_ball_and_the_same_params():
 def test_params_may_have_the_names_of_state_fields():
     params = dict.fromkeys(("z", "b1", "counter", "scalars"), jnp.bfloat16(1))
     assert gx.eval_params(params, gx.adam(0.1).init(params)) == params
+
+
+def test_a_donated_step_with_weight_decay_copies_no_buffer():
+    optimizer = gx.nesterov(0.1, weight_decay=0.1)
+
+    def take_step(params, state, grads):
+        updates, state = optimizer.update(grads, state, params)
+        return params + updates, state
+
+    params = jnp.ones(10_000)
+    lowered = jax.jit(take_step, donate_argnums=(0, 1)).lower(
+        params, optimizer.init(params), params
+    )
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < params.nbytes / 2
