@@ -49,7 +49,7 @@ def draw_bits(key: Any, shape: tuple[int, ...], bit_count: int) -> jax.Array:
     They are independent between steps and pairwise between elements, cost one multiply-add, and
     are the same on every replica.
     """
-    product = None
+    product: Any = None
     for axis, length in enumerate(shape):
         term = lax.broadcasted_iota(U32, shape, axis) * key[0]
         product = term if product is None else product * U32(length) + term
