@@ -87,7 +87,7 @@ def fill_missing_leaves(preferred: Tree, fallback: Tree) -> Tree:
 
 
 def abs_sq(x: jax.Array) -> jax.Array:
-    """|x|², which is real."""
+    """The squared magnitude of each element, which is real."""
     return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x
 
 

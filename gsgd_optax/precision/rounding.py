@@ -49,11 +49,10 @@ def draw_bits(key: Any, shape: tuple[int, ...], bit_count: int) -> jax.Array:
     They are independent between steps and pairwise between elements, cost one multiply-add, and
     are the same on every replica.
     """
-    product: Any = None
-    for axis, length in enumerate(shape):
-        term = lax.broadcasted_iota(U32, shape, axis) * key[0]
-        product = term if product is None else product * U32(length) + term
-    return (key[1] if product is None else product + key[1]) >> (32 - bit_count)
+    product = lax.broadcasted_iota(U32, shape, 0) * key[0] if shape else U32(0)
+    for axis in range(1, len(shape)):  # Horner's rule, in which leaves share no index array.
+        product = product * U32(shape[axis]) + lax.broadcasted_iota(U32, shape, axis) * key[0]
+    return (product + key[1]) >> (32 - bit_count)
 
 
 @jax.custom_jvp
