@@ -24,8 +24,8 @@ def from_bits(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
-def make_keys(rounding_count: jax.Array | None, salt: str) -> Iterator[Any]:
-    """Two random uint32 words for one step of one field, again for each leaf that asks.
+def make_keys(rounding_count: Any, salt: str) -> Iterator[Any]:
+    """Two random uint32 words for one step of one field, once for each leaf. None without a count.
 
     A GPU merges the kernels that share an array, such as these words or the bits drawn from them,
     and compiles each merged kernel anew. So each leaf gets its own copy, as two scalars, and the
