@@ -18,7 +18,7 @@ from gsgd_optax.training.dispatch import ChunkRunner
 from gsgd_optax.training.evaluation import EvaluationOptions, Evaluator
 from gsgd_optax.training.loop import Callback, TrainingLoop
 from gsgd_optax.training.model import Variables, split_model
-from gsgd_optax.training.result import FitResult, find_train_weights
+from gsgd_optax.training.result import FitResult
 from gsgd_optax.training.run_state import RunState
 from gsgd_optax.training.schedule import Schedule, make_schedule
 from gsgd_optax.training.task import Task, init_train_state, open_task
@@ -145,7 +145,6 @@ def fit(
         directory = resolve_directory(checkpoint_dir)
 
     model, variables, frozen = split_model(loss_fn, params, model_state, trainable, has_aux)
-    train_weights = find_train_weights(params, opt_state)
     mesh = sharding.resolve_mesh(mesh, (variables.weights, frozen))
     with sharding.use_mesh(mesh), contextlib.ExitStack() as stack:
         variables, frozen = sharding.put_on_mesh(mesh, (variables, frozen))
@@ -155,7 +154,7 @@ def fit(
             model, variables, frozen, data, mesh, live_source, accumulation_steps, **order
         )
         _check_tolerances(tol, grad_tol, task, schedule)
-        make_state = functools.partial(_make_state, task, optimizer, opt_state, train_weights)
+        make_state = functools.partial(_make_state, task, optimizer, opt_state)
         state: Any = make_state(variables)  # An invalid optimizer raises before loss_fn is traced.
         objective, variables = task.make_objective(variables)
         state = state._replace(variables=state.variables._replace(mutable=variables.mutable))
@@ -179,7 +178,6 @@ def fit(
             inputs = (
                 variables,
                 opt_state,
-                train_weights,
                 resume and resume._continuation.run.train_state,
             )
             protected_addresses = start.find_buffer_addresses(
@@ -187,7 +185,7 @@ def fit(
             )
             # Inputs that the caller does not hold are then freed.
             del inputs, params, model_state, opt_state, resume
-            del variables, train_weights, make_state, state
+            del variables, make_state, state
             start.separate_buffers(run, protected_addresses)
         is_full_batch = task.source.epoch_length == 1
         logs_grad_norm = bool(callbacks) or not schedule.has_epoch_rows
@@ -231,13 +229,9 @@ def _check_tolerances(tol: Any, grad_tol: Any, task: Task, schedule: Schedule) -
         )
 
 
-def _make_state(
-    task: Task, optimizer: Any, opt_state: Any, train_weights: Tree, variables: Variables
-) -> TrainState:
+def _make_state(task: Task, optimizer: Any, opt_state: Any, variables: Variables) -> TrainState:
     state = init_train_state(optimizer, variables, task.mesh)
     if opt_state is None:
         return state
     adopted = state._replace(opt_state=optimizer_state.adopt_state(opt_state, state.opt_state))
-    if train_weights is not None:
-        adopted = adopted._replace(variables=variables._replace(weights=train_weights))
     return sharding.place_like(task.mesh, adopted, state)

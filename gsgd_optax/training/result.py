@@ -1,10 +1,8 @@
 """What training returns, also when it stops early."""
 
-import weakref
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import optax
 
@@ -31,6 +29,7 @@ class FitResult:
 
     Attributes:
         params: The iterate $W_K$ to evaluate and deploy. It has been through `eval_params`.
+        train_params: The weights that go with `opt_state`, to continue training from.
         opt_state: The optimizer's state.
         model_state: The last model state, or None.
         history: Arrays with one entry for each epoch or, if there is a `step` column, for each
@@ -54,6 +53,7 @@ class FitResult:
     """
 
     params: Tree = field(repr=False)
+    train_params: Tree = field(repr=False)
     opt_state: optax.OptState = field(repr=False)
     model_state: Tree = field(repr=False)
     history: dict[str, np.ndarray] = field(repr=False)
@@ -84,9 +84,6 @@ class DivergenceError(FloatingPointError):
         self.result = result
 
 
-_results_by_opt_state: weakref.WeakValueDictionary[int, FitResult] = weakref.WeakValueDictionary()
-
-
 def make_result(
     task: Task, continuation: Continuation, stop_reason: str, reported: RunState | None = None
 ) -> FitResult:
@@ -100,8 +97,9 @@ def make_result(
     best_params, best_model_state = (
         merge_variables(run.best.variables) if run.best else (None, None)
     )
-    result = FitResult(
+    return FitResult(
         params=params,
+        train_params=merge_variables(run.train_state.variables)[0],
         opt_state=run.train_state.opt_state,
         model_state=model_state,
         history={name: column.copy() for name, column in run.history.get_columns().items()},
@@ -114,14 +112,3 @@ def make_result(
         best_step=run.best.step if run.best else None,
         _continuation=continuation,
     )
-    _results_by_opt_state[id(result.opt_state)] = result
-    return result
-
-
-def find_train_weights(params: Tree, opt_state: Any) -> Tree:
-    """If both are one result's, return the weights before `eval_params`, as the state expects."""
-    result = _results_by_opt_state.get(id(opt_state))
-    if result is None:
-        return None
-    passed, returned = (list(map(id, jax.tree.leaves(tree))) for tree in (params, result.params))
-    return result._continuation.run.train_state.variables.weights if passed == returned else None

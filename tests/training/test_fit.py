@@ -121,8 +121,15 @@ def test_opt_state_continues_a_manual_loop(any_model_size):
 def test_opt_state_of_a_result_continues_from_the_lookahead_point():
     options = {"optimizer": gx.nesterov(0.02), "batch_size": 10, "shuffle": False}
     first = fit(epochs=1, **options)
-    second = fit(epochs=1, params=first.params, opt_state=first.opt_state, **options)
+    second = fit(epochs=1, params=first.train_params, opt_state=first.opt_state, **options)
     chex.assert_trees_all_equal(second.params, fit(epochs=2, **options).params)
+
+    arrays = first.params, first.opt_state
+    original, copied = (
+        fit(epochs=1, params=params, opt_state=opt_state, **options)
+        for params, opt_state in (arrays, jax.tree.map(jnp.copy, arrays))
+    )
+    assert_same_run(original, copied)
 
 
 @pytest.mark.parametrize("batch_size", [None, 25])

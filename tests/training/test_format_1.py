@@ -29,7 +29,7 @@ def test_the_stored_run_continues(case, tmp_path):
     directory, expected = copy_checkpoint(name, tmp_path), RESULTS[name]
     opened = cases.run_fit(case, STORED_EPOCHS, checkpoint_dir=directory)
     # The params of auto_full_batch's result are its best point, and the stored ones a trial point.
-    weights = opened._continuation.run.train_state.variables.weights
+    weights = opened.train_params
     chex.assert_trees_all_equal(
         (weights, opened.history), (expected["params"], expected["history"])
     )
