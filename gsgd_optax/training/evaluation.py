@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 
 from gsgd_optax.core.validation import check_count
-from gsgd_optax.training import sharding
-from gsgd_optax.training.model import FrozenArrays, Model, Variables
+from gsgd_optax.training import modes, sharding
+from gsgd_optax.training.loop import Event
+from gsgd_optax.training.model import Variables
 from gsgd_optax.training.run_state import BestEvaluation, RunState
+from gsgd_optax.training.schedule import Interval
+from gsgd_optax.training.task import Task
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,17 +40,10 @@ class EvaluationOptions:
                     "name of a value that eval_fn returns."
                 )
 
-    def tracks(self, best: BestEvaluation | None) -> bool:
-        return best is not None and (best.metric, best.mode) == (self.best_metric, self.best_mode)
-
-    def should_stop_early(self, best: BestEvaluation | None) -> bool:
-        rounds = self.early_stopping_rounds
-        return best is not None and rounds is not None and best.evaluations_since >= rounds
-
 
 @dataclasses.dataclass(frozen=True)
 class Evaluator:
-    """Adds evaluations to a run.
+    """The callback that evaluates a run, keeps its best weights and stops it early.
 
     Attributes:
         reserved_names: The history's training columns. Evaluations get `eval_` before these names.
@@ -56,38 +52,51 @@ class Evaluator:
     """
 
     options: EvaluationOptions
-    model: Model
-    frozen: FrozenArrays
+    interval: Interval | None
+    task: Task
     reserved_names: Collection[str]
     copies_variables: bool
+
+    def __call__(self, event: Event) -> None:
+        run, options = event.run, self.options
+        if run.best and (run.best.metric, run.best.mode) != (
+            options.best_metric,
+            options.best_mode,
+        ):
+            run.best = None  # It is that of a resumed run with other options.
+        if event.is_due(self.interval):
+            event.metrics |= self.evaluate(run)
+        rounds = options.early_stopping_rounds or math.inf
+        has_converged = event.stop_reason in ("tol", "grad_tol")
+        if run.best and run.best.evaluations_since >= rounds and not has_converged:
+            event.stop_reason = "early_stopping"
 
     def evaluate(self, run: RunState) -> dict[str, np.ndarray]:
         """Write the evaluation into the last row of the history, and return it."""
         if self.options.eval_fn is None:
             return {}
-        variables = run.train_state.get_eval_variables()
+        variables, model = run.train_state.get_eval_variables(), self.task.model
         if self.copies_variables:
             variables = sharding.copy_arrays(variables)
-        arguments = self.model.merge_variables(variables, self.frozen)
-        output = self.options.eval_fn(*arguments[: 1 + self.model.has_state])
+        params, model_state = model.merge_variables(variables, self.task.frozen)
+        arguments = modes.enter_evaluation_mode(params), model_state
+        output = self.options.eval_fn(*arguments[: 1 + model.has_state])
         if not isinstance(output, Mapping):
             output = {} if output is None else {"eval": output}
-        metrics = {
-            self._get_column_name(name): _convert_metric(name, x) for name, x in output.items()
-        }
-        run.history.update_last_row(metrics)
+        metrics = {self._name_column(name): _convert_metric(name, x) for name, x in output.items()}
+        run.history.update_last_rows({name: x[None] for name, x in metrics.items()})
         run.evaluated_step = run.position.step
         if self.options.best_metric is not None:
             run.best = self._update_best(self.options.best_metric, run, metrics, variables)
         return metrics
 
-    def _get_column_name(self, name: Any) -> str:
+    def _name_column(self, name: Any) -> str:
         return f"eval_{name}" if name in self.reserved_names else str(name)
 
     def _update_best(
         self, name: str, run: RunState, metrics: dict[str, np.ndarray], variables: Variables
     ) -> BestEvaluation:
-        value = metrics.get(self._get_column_name(name))
+        value = metrics.get(self._name_column(name))
         if value is None or value.ndim:
             scalars = [name for name, x in metrics.items() if x.ndim == 0]
             raise ValueError(

@@ -3,26 +3,29 @@
 import contextlib
 import functools
 import os
+import signal
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal
 
 import optax
 from jax.sharding import Mesh
 
+from gsgd_optax.core import trees
 from gsgd_optax.core.trees import Tree
 from gsgd_optax.core.validation import as_optimizer, check_nonnegative
-from gsgd_optax.precision.master_weights import master_weights
-from gsgd_optax.training import optimizer_state, sharding, start
-from gsgd_optax.training.data.stream_source import StreamSource
-from gsgd_optax.training.dispatch import ChunkRunner
+from gsgd_optax.training import callbacks as built_in
+from gsgd_optax.training import probes, sharding, start
+from gsgd_optax.training.data.inputs import open_source
+from gsgd_optax.training.divergence import DivergenceRule
 from gsgd_optax.training.evaluation import EvaluationOptions, Evaluator
-from gsgd_optax.training.loop import Callback, TrainingLoop
-from gsgd_optax.training.model import Variables, split_model
-from gsgd_optax.training.result import FitResult
+from gsgd_optax.training.loop import Callback, Event, TrainingLoop
+from gsgd_optax.training.model import split_model
+from gsgd_optax.training.result import FitResult, make_result
 from gsgd_optax.training.run_state import RunState
 from gsgd_optax.training.schedule import Schedule, make_schedule
-from gsgd_optax.training.task import Task, init_train_state, open_task
-from gsgd_optax.training.train_step import TrainState, TrainStep
+from gsgd_optax.training.signals import SignalHandler
+from gsgd_optax.training.task import Task, open_task
+from gsgd_optax.training.train_step import TrainStep
 
 # Weights and optimizer state above this size are updated in place, and no earlier state is kept.
 IN_PLACE_BYTES = 32 * 2**20
@@ -38,12 +41,13 @@ def fit(
     steps: int | None = None,
     batch_size: int | None = None,
     accumulation_steps: int = 1,
+    batch_weight: Callable[[Tree], Any] | None = None,
     seed: int = 0,
     shuffle: bool = True,
     model_state: Tree = None,
     has_aux: bool = False,
     trainable: Any = None,
-    callbacks: Sequence[Callback] = (),
+    callbacks: Sequence[Callable[[int, dict[str, Any]], Any]] = (),
     log_every: int | None = None,
     eval_fn: Callable[..., Any] | None = None,
     eval_every: int | None = None,
@@ -71,7 +75,8 @@ def fit(
             trained. The caller's copy is not modified.
         data: A pytree of arrays that share a leading axis of samples, which may be larger than
             the device's memory, or any iterable of batches.
-        optimizer: Any optax optimizer. It receives `value`, `grad`, `grad_point` and `value_fn`.
+        optimizer: Any optax optimizer. It receives those of `value`, `grad`, `grad_point`,
+            `value_fn`, `obj_fn` and `grad_fn` that it accepts.
         epochs: The number of passes over `data`, counted from the start of the run.
         steps: The number of optimizer steps, counted from the start of the run. Pass this or
             `epochs`.
@@ -79,6 +84,9 @@ def fit(
             batch may be shorter.
         accumulation_steps: The number of consecutive batches whose mean gradient makes one step.
             The full batch is split into this many parts.
+        batch_weight: `batch_weight(batch)`, the number of terms that the loss averages, such as
+            the count of unmasked tokens. Accumulated gradients and logged means are weighted by
+            it, and a batch of weight 0 is skipped. By default the number of samples.
         seed: Determines the permutations and the keys.
         shuffle: If false, arrays keep their order.
         model_state: State that the loss carries from batch to batch, such as batch statistics.
@@ -103,11 +111,12 @@ def fit(
         grad_tol: For the full batch, stop once no entry of the projected gradient exceeds this
             in magnitude.
         resume: An earlier result, to continue exactly as if that run had been longer.
-        opt_state: The optimizer's initial state, in place of `optimizer.init(params)`.
+        opt_state: The optimizer's initial state, in place of `optimizer.init(params)`. A result's
+            state goes with its `train_params`.
         donate: Whether `fit` may overwrite the arrays of `params`, `opt_state` and `resume`, which
             saves a copy of them. They are unusable afterwards.
         mesh: Split each batch over the first axis of this mesh.
-        checkpoint_dir: Save there, and resume from there if it has a checkpoint.
+        checkpoint_dir: Save to this directory or `gs://` URL, and resume from its checkpoint.
         checkpoint_every: With `epochs`, the epochs between saves. By default 1.
         checkpoint_every_steps: The steps between saves. By default 1000 with `steps`. The end of
             a run is always saved.
@@ -138,68 +147,109 @@ def fit(
     )
     evaluation = EvaluationOptions(eval_fn, best_metric, best_mode, early_stopping_rounds)
     _check_arguments(optimizer, callbacks, resume, opt_state)
-    if checkpoint_dir is not None:
-        from gsgd_optax.training.checkpoints.checkpointer import Checkpointer, resolve_directory
-        from gsgd_optax.training.checkpoints.identity import RunIdentity
-
-        directory = resolve_directory(checkpoint_dir)
-
-    model, variables, frozen = split_model(loss_fn, params, model_state, trainable, has_aux)
+    model, variables, frozen = split_model(
+        loss_fn, params, model_state, trainable, has_aux, batch_weight
+    )
     mesh = sharding.resolve_mesh(mesh, (variables.weights, frozen))
+    signals = SignalHandler(handles_sigterm=checkpoint_dir is not None)
     with sharding.use_mesh(mesh), contextlib.ExitStack() as stack:
         variables, frozen = sharding.put_on_mesh(mesh, (variables, frozen))
-        live_source = start.find_live_source(resume, data, seed, accumulation_steps)
-        order = {"batch_size": batch_size, "shuffle": shuffle, "seed": seed}
+        live_source = resume._continuation.source if resume else None
+        source_options = batch_size, accumulation_steps, shuffle, seed, mesh, live_source
         task = open_task(
-            model, variables, frozen, data, mesh, live_source, accumulation_steps, **order
+            model, variables, frozen, functools.partial(open_source, data, *source_options), mesh
         )
+        task.source.step_limit = steps
         _check_tolerances(tol, grad_tol, task, schedule)
-        make_state = functools.partial(_make_state, task, optimizer, opt_state)
-        state: Any = make_state(variables)  # An invalid optimizer raises before loss_fn is traced.
-        objective, variables = task.make_objective(variables)
-        state = state._replace(variables=state.variables._replace(mutable=variables.mutable))
-        state_type = sharding.get_array_types(state)
-        settings = task.describe_settings(state_type)
-
         checkpointer = None
         if checkpoint_dir is not None:
-            identity = RunIdentity(task, state_type.variables, optimizer, allow_changes)
-            checkpointer = Checkpointer(directory, identity, settings)
-            stack.enter_context(checkpointer.lock())
-        if resume is not None or (checkpointer and checkpointer.has_checkpoints()):
-            state = None  # Frees its memory for the state that replaces it.
-        previous_run = start.find_previous_run(task, state_type, resume, checkpointer)
-        run = previous_run or RunState(state or make_state(variables))
-        schedule.check_not_past_end(run.position)
-        run.best = run.best if evaluation.tracks(run.best) else None
+            from gsgd_optax.training.checkpoints.checkpointer import Checkpointer
 
-        is_in_place = sharding.count_bytes(state_type) > IN_PLACE_BYTES
+            checkpointer = Checkpointer(
+                checkpoint_dir, schedule, task, optimizer, allow_changes, signals
+            )
+            stack.enter_context(checkpointer.open_directory())
+        run = start.start_run(task, schedule, variables, optimizer, opt_state, resume, checkpointer)
+        if run.position.step == 0 and accumulation_steps > 1:
+            probes.check_mean_of_parts(task, run.train_state.variables)
+
+        is_in_place = sharding.count_bytes(run.train_state) > IN_PLACE_BYTES
         if is_in_place:
-            inputs = (
-                variables,
-                opt_state,
-                resume and resume._continuation.run.train_state,
-            )
-            protected_addresses = start.find_buffer_addresses(
-                frozen if donate else (inputs, frozen)
-            )
-            # Inputs that the caller does not hold are then freed.
-            del inputs, params, model_state, opt_state, resume
-            del variables, make_state, state
-            start.separate_buffers(run, protected_addresses)
-        is_full_batch = task.source.epoch_length == 1
+            inputs = variables, opt_state, resume and resume._continuation.run.train_state
+            protected = sharding.find_buffer_addresses(frozen if donate else (inputs, frozen))
+            leaves, structure = trees.flatten(run.train_state)
+            # An input that the caller does not hold is then freed as soon as it is copied.
+            del inputs, params, model_state, opt_state, resume, variables, run.train_state
+            sharding.separate_buffers(leaves, protected)
+            run.train_state = structure.unflatten(leaves)
+            del leaves
+
+        step_tol, epoch_tol = (tol, None) if task.source.epoch_length == 1 else (None, tol)
         logs_grad_norm = bool(callbacks) or not schedule.has_epoch_rows
-        step = TrainStep(
-            objective, is_in_place, logs_grad_norm, tol if is_full_batch else None, grad_tol
-        )
-        runner = ChunkRunner(step, lambda: master_weights(optimizer), task, seed)
-        if isinstance(task.source, StreamSource):
-            task.source.step_limit = steps
-        reserved_names = {"loss", "learning_rate", *objective.metric_shapes}
+        step = TrainStep(task.objective, optimizer, is_in_place, logs_grad_norm, step_tol, grad_tol)
+        reserved_names = {"loss", "learning_rate", *task.objective.output_type.metrics}
         reserved_names |= {"grad_norm", "step"} if logs_grad_norm else set()
-        evaluator = Evaluator(evaluation, model, frozen, reserved_names, is_in_place)
-        loop = TrainingLoop(run, task, runner, schedule, evaluator, callbacks, tol, checkpointer)
-        return loop.train(progress)
+        evaluator = Evaluator(evaluation, schedule.evaluation, task, reserved_names, is_in_place)
+        report_end = functools.partial(built_in.report_end, schedule, evaluator)
+        all_callbacks: list[Callback] = [
+            functools.partial(built_in.log_row, schedule),
+            evaluator,
+            functools.partial(built_in.stop_on_tol, tol if schedule.has_epoch_rows else None),
+            report_end,
+            functools.partial(built_in.call_user_callbacks, callbacks, mesh, run.position.step),
+            report_end,  # For a run that a user's callback has stopped.
+            *([checkpointer] if checkpointer else []),
+            stack.enter_context(built_in.show_progress(progress, schedule, run.position)),
+        ]
+        stops_at_rows = callbacks or epoch_tol is not None
+        intervals = (
+            schedule.evaluation,
+            schedule.checkpoint,
+            schedule.log if stops_at_rows else None,
+        )
+        rule = DivergenceRule(run, mesh)
+        loop = TrainingLoop(run, task, step, schedule, intervals, rule, signals)
+        try:
+            with signals:
+                return _train(loop, all_callbacks, run, task, schedule, checkpointer)
+        finally:
+            if signals.is_terminating:
+                signal.raise_signal(signal.SIGTERM)
+
+
+def _train(
+    loop: TrainingLoop,
+    callbacks: list[Callback],
+    run: RunState,
+    task: Task,
+    schedule: Schedule,
+    checkpointer: Callback | None,
+) -> FitResult:
+    """Run the loop. After an exception, attach the run to it, and save the run if it is finite."""
+    try:
+        event = loop.train(callbacks)
+        return make_result(task, run, event.final_run or run, str(event.stop_reason))
+    except BaseException as error:
+        outcome = loop.recover_run(error)
+        if outcome is None:
+            vars(error)["result"] = None
+            error.add_note("The device failed during an in-place step, so .result is None.")
+            raise
+        stop_reason, is_finite = outcome
+        final_run = run.copy()
+        if not schedule.has_epoch_rows:
+            final_run.history.close_row()
+        vars(error)["result"] = make_result(task, run, final_run, stop_reason)
+        if stop_reason != "interrupted":
+            error.add_note(
+                f"This exception's .result holds the run after step {run.position.step}."
+            )
+        if checkpointer and is_finite:
+            try:
+                checkpointer(Event(run, False, stop_reason))
+            except Exception as save_error:
+                error.add_note(f"The final checkpoint was not saved: {save_error!r}")
+        raise
 
 
 def _check_arguments(optimizer: Any, callbacks: Any, resume: Any, opt_state: Any) -> None:
@@ -227,11 +277,3 @@ def _check_tolerances(tol: Any, grad_tol: Any, task: Task, schedule: Schedule) -
             f"{tol=} compares the losses of epochs, which is ambiguous beside steps, log_every or "
             "eval_every: pass only epochs, or use early_stopping_rounds."
         )
-
-
-def _make_state(task: Task, optimizer: Any, opt_state: Any, variables: Variables) -> TrainState:
-    state = init_train_state(optimizer, variables, task.mesh)
-    if opt_state is None:
-        return state
-    adopted = state._replace(opt_state=optimizer_state.adopt_state(opt_state, state.opt_state))
-    return sharding.place_like(task.mesh, adopted, state)

@@ -1,246 +1,271 @@
-"""The host side of `fit`: logging, evaluation, saving and stopping between steps."""
+"""The training loop: it dispatches steps, detects divergence, and calls the callbacks."""
 
+import collections
 import contextlib
 import dataclasses
-import signal
-import sys
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from tqdm import tqdm
+import numpy as np
 
-from gsgd_optax.core import trees
 from gsgd_optax.training import sharding
-from gsgd_optax.training.compilation import CompiledFunction
-from gsgd_optax.training.data.chunk import Position
-from gsgd_optax.training.data.stream_source import StreamSource
-from gsgd_optax.training.dispatch import ChunkRunner
-from gsgd_optax.training.evaluation import Evaluator
-from gsgd_optax.training.executor import Executor
-from gsgd_optax.training.result import Continuation, DivergenceError, FitResult, make_result
+from gsgd_optax.training.data.chunk import BatchChunk, Position
+from gsgd_optax.training.dispatch import Dispatcher, PackedRecords
+from gsgd_optax.training.divergence import DivergenceRule, make_divergence_error
+from gsgd_optax.training.result import DivergenceError
 from gsgd_optax.training.run_state import RunState
-from gsgd_optax.training.schedule import EACH_EPOCH, Interval, Schedule
-from gsgd_optax.training.segments import SegmentRunner
-from gsgd_optax.training.signals import SignalHandler
+from gsgd_optax.training.schedule import Interval, Schedule
+from gsgd_optax.training.signals import ReadTimeout, SignalHandler
 from gsgd_optax.training.task import Task
-from gsgd_optax.training.train_step import Status, has_converged
+from gsgd_optax.training.train_step import Convergence, StepRecord, TrainState, TrainStep
 
-if TYPE_CHECKING:
-    from gsgd_optax.training.checkpoints.checkpointer import Checkpointer
-
-Callback = Callable[[int, dict[str, Any]], Any]
-
-
-def make_progress_bar(progress: bool | None, total: int, initial: int, unit: str) -> Any:
-    if progress is None:
-        is_interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
-        progress = is_interactive and jax.process_index() == 0
-    return tqdm(total=total, initial=initial, unit=unit, disable=not progress)
+# With nothing else due, the callbacks are called about this often.
+SEGMENT_SECONDS = 0.5
+_MAX_SEGMENT_GROWTH = 32
 
 
 @dataclasses.dataclass
-class TrainingLoop:
-    """One call of `fit`, after its arguments have been checked."""
+class Event:
+    """What each callback receives, in turn, while no step is running.
+
+    Attributes:
+        has_advanced: Whether there were steps since the previous event.
+        stop_reason: A callback sets it to end the run.
+        metrics: The values that the callbacks have added to the history at this event.
+        final_run: At the end, `run` with the last row and evaluation that a longer run lacks.
+    """
 
     run: RunState
-    task: Task
-    runner: ChunkRunner
-    schedule: Schedule
-    evaluator: Evaluator
-    callbacks: Sequence[Callback]
-    tol: float | None
-    checkpointer: "Checkpointer | None"
+    has_advanced: bool
+    stop_reason: str | None
+    metrics: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    final_run: RunState | None = None
 
-    def __post_init__(self) -> None:
-        self.source, self.mesh = self.task.source, self.task.mesh
-        self._signals = SignalHandler(handles_sigterm=self.checkpointer is not None)
-        arguments = self.run, self.runner, self.source, self._signals, self.schedule.has_epoch_rows
-        self._executor = Executor(*arguments)
-        has_host_tol = self.tol is not None and self.runner.train_step.tol is None
-        self._segments = SegmentRunner(
-            self._executor,
-            self.task,
-            self.schedule,
-            self._signals,
-            bool(self.callbacks) or has_host_tol,
-        )
-        self._has_diverged = False
-        self._reported: RunState | None = None
-        self._count_nonfinite = CompiledFunction("count_nonfinite", _count_nonfinite, self.mesh)
-        self._initial_nonfinite_count = self._count_nonfinite_weights()
+    def is_due(self, interval: Interval | None) -> bool:
+        return self.has_advanced and interval is not None and interval.is_due(self.run.position)
 
-    def train(self, progress: bool | None) -> FitResult:
-        try:
-            with self._signals:
-                try:
-                    stop_reason = self._train_until_stop(progress)
-                    self._save_checkpoint(wait=True)
-                    result = self._make_result(stop_reason)
-                except BaseException as error:
-                    self._attach_result(error)
-                    raise
-        finally:
-            if self._signals.is_terminating:
-                signal.raise_signal(signal.SIGTERM)
-        return result
 
-    def _train_until_stop(self, progress: bool | None) -> str:
-        run, length = self.run, self.schedule.length
-        self._segments.prefetch_chunk(run.position)
-        stop_reason = self._get_stop_reason()
-        if stop_reason is not None:
-            self._report_final_row(stop_reason)
-        done = length.get_progress(run.position)
-        with make_progress_bar(progress, length.count, done, self.schedule.unit) as bar:
-            while stop_reason is None:
-                start_step = run.position.step
-                self._segments.run_segment(run.position)
-                stop_reason = self._handle_events(has_advanced=run.position.step > start_step)
-                if not bar.disable:
-                    bar.set_postfix(loss=run.averager.last_loss, refresh=False)
-                    bar.update(length.get_progress(run.position) - bar.n)
-        return stop_reason
+Callback = Callable[[Event], None]
 
-    def _handle_events(self, has_advanced: bool) -> str | None:
-        """Log, evaluate and save as far as these are due. Return the reason to stop, if any."""
-        run, schedule = self.run, self.schedule
-        if self._executor.status == Status.DIVERGED:
-            self._raise_divergence(self._executor.failed_position, self._executor.failed_loss)
-        metrics: dict[str, Any] = {}
-        is_evaluation_due = has_advanced and self._is_due(schedule.evaluation)
-        if is_evaluation_due or (has_advanced and self._is_due(schedule.log)):
-            run.close_row(with_step=True)
-            metrics = self._get_train_metrics(run)
-        if is_evaluation_due:
-            metrics |= self.evaluator.evaluate(run)
-        stop_reason = self._get_stop_reason()
-        if stop_reason is not None:
-            metrics |= self._report_final_row(stop_reason)
-        if metrics and self._call_callbacks(metrics) and stop_reason is None:
-            stop_reason = "callback"
-            self._report_final_row(stop_reason)
-        if self._is_due(schedule.checkpoint):
-            self._save_checkpoint(wait=False)
-        elif self.checkpointer is not None:
-            self.checkpointer.check_for_errors()
-        return stop_reason
 
-    def _is_due(self, interval: Interval | None) -> bool:
-        return interval is not None and interval.is_due(self.run.position)
+class _Dispatch(NamedTuple):
+    chunk: BatchChunk
+    steps: range
+    state: TrainState
+    records: PackedRecords
+    check_weights: Callable[[], bool] | None
+
+
+class TrainingLoop:
+    """Advances `run` in segments, each up to the next of `intervals`.
+
+    Attributes:
+        finite_only: Whether non-finite metrics are left out of the history's means.
+    """
+
+    def __init__(
+        self,
+        run: RunState,
+        task: Task,
+        step: TrainStep,
+        schedule: Schedule,
+        intervals: Iterable[Interval | None],
+        rule: DivergenceRule | None,
+        signals: SignalHandler,
+    ) -> None:
+        self._run, self._source, self._mesh, self._step = run, task.source, task.mesh, step
+        self._schedule, self._rule, self._signals = schedule, rule, signals
+        self.finite_only = rule is not None and rule.traits.tolerates_nonfinite_loss
+        self._intervals = [schedule.length, *filter(None, intervals)]
+        self._dispatcher = Dispatcher(step, task)
+        self._pending: collections.deque[_Dispatch] = collections.deque()
+        self._max_step_count, self._has_data, self._is_terminating = 1, True, False
+        self._convergence = Convergence.NONE
+        self._failure: Exception | None = None
+        self._epoch_start: tuple[TrainState, Position, int] | None = None
+        self._remember_epoch_start()
+
+    def train(self, callbacks: Sequence[Callback]) -> Event:
+        """Run until an event has a reason to stop, and return that event."""
+        run, previous_step = self._run, self._run.position.step
+        self._prefetch_chunk()
+        while True:
+            self._is_terminating = self._synchronize_processes()
+            run.iterator_state = self._source.get_iterator_state(run.position)
+            event = Event(run, run.position.step > previous_step, self._get_stop_reason())
+            for callback in callbacks:
+                callback(event)
+            if event.stop_reason is not None:
+                return event
+            previous_step = run.position.step
+            self._run_segment()
+            if self._failure is not None:
+                raise self._failure
+
+    def recover_run(self, error: BaseException) -> tuple[str, bool] | None:
+        """Make the run consistent after `error`.
+
+        Returns:
+            The stop reason and whether the run may be saved, or None if its arrays are lost.
+        """
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            self._finish_segment()
+        if self._pending and self._step.is_in_place:
+            return None
+        run, has_diverged = self._run, isinstance(self._failure, DivergenceError)
+        run.iterator_state = self._source.get_iterator_state(run.position)
+        if not (has_diverged or isinstance(error, KeyboardInterrupt)):
+            return "error", True
+        if self._epoch_start is not None:
+            run.train_state, run.position, row_count = self._epoch_start
+            run.history.truncate(row_count)
+        return ("diverged", bool(self._epoch_start)) if has_diverged else ("interrupted", True)
 
     def _get_stop_reason(self) -> str | None:
-        run, status = self.run, self._executor.status
-        if status in (Status.TOL, Status.GRAD_TOL):
-            return status.name.lower()
-        if self.tol is not None and self.schedule.has_epoch_rows and self._is_due(EACH_EPOCH):
-            losses = run.history.get_columns(max(0, run.history.row_count - 2))["loss"].tolist()
-            if len(losses) == 2 and has_converged(losses[0], losses[1], self.tol):
-                return "tol"
-        if self.evaluator.options.should_stop_early(run.best):
-            return "early_stopping"
-        if self.schedule.is_finished(run.position):
-            return f"{self.schedule.unit}s"
-        if not self._segments.has_data:
+        if self._convergence:
+            return self._convergence.name.lower()
+        if self._schedule.is_finished(self._run.position):
+            return f"{self._schedule.unit}s"
+        if not self._has_data:
             return "data_exhausted"
-        return "sigterm" if self._segments.is_terminating else None
+        return "sigterm" if self._is_terminating else None
 
-    def _report_final_row(self, stop_reason: str) -> dict[str, Any]:
-        """Log and evaluate the last steps in a copy of the run, so that resuming is unaffected."""
-        self._check_weights()
-        if self.schedule.has_epoch_rows:
-            return {}
-        reported = self._reported = self.run.copy()
-        has_new_row = bool(reported.averager.totals)
-        reported.close_row(with_step=True)
-        metrics = self._get_train_metrics(reported) if has_new_row else {}
-        if stop_reason != "sigterm" and reported.evaluated_step != reported.position.step:
-            metrics |= self.evaluator.evaluate(reported)
-        return metrics
-
-    def _get_train_metrics(self, run: RunState) -> dict[str, Any]:
-        row = run.history.get_last_row() if self.callbacks else {}
-        return {name: row[name] for name in self.runner.metric_names if name in row}
-
-    def _call_callbacks(self, metrics: dict[str, Any]) -> bool:
-        """Return whether any callback, in any process, asked to stop."""
-        if not self.callbacks:
-            return False
-        values = {name: x.copy() if x.ndim else float(x) for name, x in metrics.items()}
-        answers = [bool(call(self.run.position.step, dict(values))) for call in self.callbacks]
-        return bool(sharding.compute_max_over_processes(self.mesh, [any(answers)])[0])
-
-    def _count_nonfinite_weights(self) -> int:
-        """A donated step cannot compare its weights with the previous ones, so the host does."""
-        if not self.runner.train_step.is_in_place:
-            return 0
-        return int(self._count_nonfinite(self.run.train_state.variables.weights))
-
-    def _check_weights(self) -> None:
-        if self._count_nonfinite_weights() > self._initial_nonfinite_count:
-            step, epoch, epoch_step = self.run.position
-            previous = Position(step - 1, epoch - (epoch_step == 0))
-            self._raise_divergence(previous, self.run.averager.last_loss)
-
-    def _raise_divergence(self, position: Position, loss: float) -> None:
-        """`position` is that before the step whose loss, gradient or update was not finite."""
-        self._has_diverged = True
-        raise DivergenceError(
-            f"Training diverged in epoch {position.epoch + 1}, at step {position.step + 1} (loss "
-            f"{loss}). Check the data for NaN and the loss for overflow, or lower the learning "
-            "rate or clip the gradients, if the optimizer has those options."
-        )
-
-    def _save_checkpoint(self, wait: bool) -> None:
-        if self.checkpointer is not None:
-            self._check_weights()
-            self._update_iterator_state()
+    def _run_segment(self) -> None:
+        start, start_time = self._run.position, time.perf_counter()
+        end_step = start.step + self._count_segment_steps(start)
+        position = start
+        while position.step < end_step and not (self._failure or self._convergence):
+            chunk = self._read_chunk(self._source.get_chunk, position, end_step - position.step)
+            if chunk is None:
+                break
+            steps = range(position.step, min(end_step, chunk.end_step))
             with self._signals.defer_interrupt():
-                self.checkpointer.save(self.run)
-                if wait:
-                    self.checkpointer.wait_until_saved()
+                self._pending.append(self._dispatch_steps(chunk, steps))
+            # The next steps start before these end, unless these may meet a tolerance.
+            self._record_pending(keep_count=0 if self._step.has_tolerance else 1)
+            position = self._get_next_position()
+            if position.epoch_step == 0 and self._source.epoch_length is None:
+                break  # The end of a stream's epoch was not known in advance.
+        self._prefetch_chunk()
+        self._finish_segment()
+        steps_per_second = (position.step - start.step) / (time.perf_counter() - start_time)
+        limit = self._max_step_count * _MAX_SEGMENT_GROWTH
+        self._max_step_count = max(1, min(int(steps_per_second * SEGMENT_SECONDS), limit))
 
-    def _update_iterator_state(self) -> None:
-        if isinstance(self.source, StreamSource):
-            self.run.iterator_state = self.source.get_iterator_state(self.run.position)
+    def _synchronize_processes(self) -> bool:
+        """Agree on the length of the next segment, and return whether any process got SIGTERM."""
+        values = [self._max_step_count, self._signals.is_terminating]
+        self._max_step_count, is_terminating = sharding.compute_max_over_processes(
+            self._mesh, values
+        )
+        return bool(is_terminating)
 
-    def _make_result(self, stop_reason: str) -> FitResult:
-        self._update_iterator_state()
-        continuation = Continuation(self.run, self.task.describe_settings(self.run.train_state))
-        if isinstance(self.source, StreamSource) and self.source.iterator is not None:
-            continuation = continuation._replace(source=self.source)
-        return make_result(self.task, continuation, stop_reason, self._reported)
+    def _count_segment_steps(self, position: Position) -> int:
+        epoch_length = self._source.epoch_length
+        counts = [x.count_steps_until_due(position, epoch_length) for x in self._intervals]
+        count = min(filter(None, [self._max_step_count, *counts]))
+        if self._schedule.has_epoch_rows and epoch_length is not None:
+            return position.round_to_epoch_end(count, epoch_length)
+        return count
 
-    def _attach_result(self, error: BaseException) -> None:
-        """Set `error.result`, and save the run unless that would store a diverging state."""
-        with contextlib.suppress(jax.errors.JaxRuntimeError):
-            self._executor.wait_for_steps()
-        if not self._executor.is_consistent:
-            vars(error)["result"] = None
-            error.add_note("The device failed during an in-place step, so .result is None.")
+    def _get_next_position(self) -> Position:
+        if not self._pending:
+            return self._run.position
+        return self._pending[-1].chunk.get_position(self._pending[-1].steps.stop)
+
+    def _read_chunk(self, read: Callable[..., Any], position: Position, count: int) -> Any:
+        """Return None after SIGTERM. With several processes, none may stop by itself."""
+        self._signals.is_reading = not sharding.is_multi_process(self._mesh)
+        try:
+            if self._signals.is_reading and self._signals.is_terminating:
+                return None
+            chunk = read(position, count)
+            self._has_data = bool(chunk)
+            return chunk
+        except ReadTimeout:
+            return None
+        finally:
+            self._signals.is_reading = False
+
+    def _prefetch_chunk(self) -> None:
+        position = self._get_next_position()
+        if self._has_data and not self._schedule.is_finished(position):
+            count = self._count_segment_steps(position)
+            self._read_chunk(self._source.prefetch_chunk, position, count)
+
+    def _dispatch_steps(self, chunk: BatchChunk, steps: range) -> _Dispatch:
+        state = self._pending[-1].state if self._pending else self._run.train_state
+        last_loss = self._run.last_loss if self._step.has_tolerance else None
+        state, records = self._dispatcher.start_steps(state, chunk, steps, last_loss)
+        rule = None if self._step.is_in_place else self._rule
+        check_weights = rule.start_weight_check(state) if rule else None
+        return _Dispatch(chunk, steps, state, records, check_weights)
+
+    def _finish_segment(self) -> None:
+        """Wait for all steps. The weights of an in-place step can be checked only now."""
+        self._record_pending(keep_count=0)
+        run, rule = self._run, self._rule if self._step.is_in_place else None
+        if rule and not self._failure and not rule.start_weight_check(run.train_state)():
+            step, epoch, epoch_step = run.position
+            previous = Position(step - 1, epoch - (epoch_step == 0))
+            self._failure = make_divergence_error(previous, run.last_loss)
+
+    def _record_pending(self, keep_count: int) -> None:
+        while len(self._pending) > (0 if self._failure else keep_count):
+            dispatch = self._pending[0]
+            dispatch.records.rows.block_until_ready()  # Ctrl-C is not deferred while it waits.
+            with self._signals.defer_interrupt():
+                self._record_dispatch(self._pending.popleft())
+
+    def _record_dispatch(self, dispatch: _Dispatch) -> None:
+        """Add the steps to the run. If one diverges, add those before it where possible."""
+        chunk, steps = dispatch.chunk, dispatch.steps
+        record = dispatch.records.unpack(steps.start - chunk.start.step, len(steps))
+        start = chunk.get_position(steps.start)
+        arguments = record, start, chunk.epoch_length, dispatch.check_weights
+        failure = self._rule.check_steps(*arguments) if self._rule else None
+        if failure is None or self._step.is_in_place:
+            self._failure = self._failure or failure
+            self._add_steps(dispatch.state, record, start, chunk.epoch_length)
             return
-        has_diverged = self._has_diverged or self._executor.status == Status.DIVERGED
-        is_interrupt = isinstance(error, KeyboardInterrupt)
-        rolls_back = has_diverged or is_interrupt
-        is_at_epoch_start = rolls_back and self._executor.discard_partial_epoch()
-        if self._reported is None and not self.schedule.has_epoch_rows:
-            self._reported = self.run.copy()
-            self._reported.close_row(with_step=True)
-        stop_reason = "diverged" if has_diverged else "interrupted" if is_interrupt else "error"
-        vars(error)["result"] = self._make_result(stop_reason)
-        if not is_interrupt:
-            error.add_note(
-                f"This exception's .result holds the run after step {self.run.position.step}."
-            )
-        if is_at_epoch_start or not has_diverged:
-            try:
-                self._save_checkpoint(wait=True)
-            except Exception as save_error:
-                error.add_note(f"The final checkpoint was not saved: {save_error!r}")
+        self._pending.clear()
+        if len(steps) == 1:
+            self._failure = failure
+        for step in steps:  # Repeat the steps one at a time, up to the one that fails.
+            if not (self._failure or self._convergence):
+                self._record_dispatch(self._dispatch_steps(chunk, range(step, step + 1)))
 
+    def _add_steps(
+        self, state: TrainState, record: StepRecord, start: Position, epoch_length: int
+    ) -> None:
+        run, count = self._run, len(record.weight)
+        if record.convergence is not None:
+            self._convergence = Convergence(int(record.convergence[-1]))
+            # The state is that before the step whose gradient met grad_tol.
+            is_unapplied = self._convergence == Convergence.GRAD_TOL
+            count -= is_unapplied and not state.get_traits().rejects_nonfinite_steps
+        run.train_state, run.position = state, start.advance(count, epoch_length)
+        if count == 0:
+            return
+        metrics = {name: x[:count] for name, x in record.metrics.items()}
+        if not self._step.logs_grad_norm:
+            metrics.pop("grad_norm", None)
+        offsets = np.arange(1, count + 1)
+        if self._schedule.has_epoch_rows:
+            ends_row = (start.epoch_step + offsets) % epoch_length == 0
+        else:
+            metrics["step"] = start.step + offsets
+            ends_row = metrics["step"] % self._schedule.log.count == 0
+        run.history.add_steps(metrics, record.weight[:count], ends_row, self.finite_only)
+        run.last_loss = float(metrics["loss"].flat[-1])
+        if run.position.epoch > start.epoch:
+            run.exhausted_length = 0 if self._source.iterator is None else epoch_length
+        self._remember_epoch_start()
 
-def _count_nonfinite(weights: Any) -> jax.Array:
-    """Count the leaves with a non-finite entry. A sum, unlike `isfinite`, needs no memory."""
-    sums = [jnp.sum(x, dtype=trees.get_working_dtype(x)) for x in jax.tree.leaves(weights)]
-    return jnp.sum(jnp.stack([~jnp.isfinite(x) for x in sums]))
+    def _remember_epoch_start(self) -> None:
+        run = self._run
+        is_kept = self._schedule.has_epoch_rows and self._source.epoch_length
+        if is_kept and not self._step.is_in_place and run.position.epoch_step == 0:
+            self._epoch_start = run.train_state, run.position, run.history.row_count

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 
 from gsgd_optax.core import trees
 from gsgd_optax.core.trees import Tree
-from gsgd_optax.training import parameters
+from gsgd_optax.training import modes, parameters
+from gsgd_optax.training.data.chunk import count_samples
 from gsgd_optax.training.data.conversion import is_instance_of
 
 Metrics = dict[str, Any]
@@ -40,6 +41,7 @@ class Model:
     nnx_filters: tuple[Any, ...]
     has_state: bool
     has_aux: bool
+    batch_weight: Callable[[Tree], Any] | None
 
     def merge_variables(
         self, variables: Variables, frozen: FrozenArrays, prefers_host: bool = False
@@ -51,6 +53,23 @@ class Model:
             states = params, frozen.nnx_params, nnx_state
             params = sys.modules["flax.nnx"].merge(self.nnx_graph, *states, copy=True)
         return params, model_state
+
+    def export_variables(self, variables: Variables, frozen: FrozenArrays) -> tuple[Tree, Tree]:
+        """Return `params` in evaluation mode, and `model_state`."""
+        params, model_state = self.merge_variables(variables, frozen, prefers_host=True)
+        return modes.enter_evaluation_mode(params), model_state
+
+    def compute_batch_weight(self, batch: Tree) -> jax.Array:
+        """Return `batch_weight(batch)` or the sample count, and NaN for an invalid weight."""
+        weight = jnp.asarray((self.batch_weight or count_samples)(batch), float)
+        if weight.ndim:
+            raise ValueError(
+                f"batch_weight must return one number, got shape {weight.shape}: return the sum "
+                "over the batch, such as mask.sum()."
+            )
+        if self.batch_weight is None:
+            return weight
+        return jnp.where((weight >= 0) & (weight < jnp.inf), weight, jnp.nan)
 
     def compute_loss(
         self, variables: Variables, frozen: FrozenArrays, batch: Tree, key: Any
@@ -86,10 +105,18 @@ class Model:
 
 
 def split_model(
-    loss_fn: Callable[..., Any], params: Tree, model_state: Tree, trainable: Any, has_aux: bool
+    loss_fn: Callable[..., Any],
+    params: Tree,
+    model_state: Tree,
+    trainable: Any,
+    has_aux: bool,
+    batch_weight: Callable[[Tree], Any] | None,
 ) -> tuple[Model, Variables, FrozenArrays]:
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be a function (params, batch) -> loss, got {loss_fn!r}")
+    if batch_weight is not None and not callable(batch_weight):
+        raise TypeError(f"batch_weight must be a function of the batch, got {batch_weight!r}")
+    params = modes.leave_evaluation_mode(params)
     graph = nnx_params = nnx_state = None
     filters: tuple[Any, ...] = ()
     if is_instance_of(params, "flax.nnx", "Module"):
@@ -103,7 +130,8 @@ def split_model(
         parameters.convert_tree("model_state", model_state),
     )
     frozen = FrozenArrays(frozen_leaves, parameters.convert_tree("params", nnx_params))
-    model = Model(loss_fn, layout, graph, filters, model_state is not None, bool(has_aux))
+    has_state = model_state is not None
+    model = Model(loss_fn, layout, graph, filters, has_state, bool(has_aux), batch_weight)
     return model, Variables(weights, mutable), frozen
 
 

@@ -1,6 +1,7 @@
-"""The optimizer's part of a run: creating or adopting its state, and calling `update`."""
+"""The optimizer's part of a run: creating, adopting and inspecting its state, and `update`."""
 
-import functools
+import dataclasses
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,75 +11,136 @@ import optax
 
 from gsgd_optax.core import trees
 from gsgd_optax.core.trees import Tree
-from gsgd_optax.precision.master_weights import MasterWeightsState
-from gsgd_optax.training import fingerprint, parameters
-from gsgd_optax.wrappers.accessors import get_learning_rate
-from gsgd_optax.wrappers.state_tree import iterate_states
+from gsgd_optax.precision.master_weights import MasterWeightsState, master_weights
+from gsgd_optax.training import parameters
+from gsgd_optax.wrappers.accessors import eval_params, get_learning_rate
+from gsgd_optax.wrappers.convergence import rejects_nonfinite_steps
+from gsgd_optax.wrappers.state_tree import find_unique_state, iterate_states
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class OptimizerTraits:
+    """All that training needs to know about an optimizer beyond optax's interface."""
+
+    has_eval_point: bool  # `eval_params` differs from the weights.
+    averages_weights: bool  # That point may be many steps away from them.
+    skips_nonfinite_steps: bool
+    rejects_nonfinite_steps: bool  # It returns to its best point after a non-finite loss.
+    zeroes_nan_gradients: bool
+
+    @property
+    def tolerates_nonfinite_loss(self) -> bool:
+        return self.skips_nonfinite_steps or self.rejects_nonfinite_steps
+
+
+@jax.jit
+def _find_traits(weights: Tree, opt_state: Any) -> OptimizerTraits:
+    states = [node.values for node in iterate_states(opt_state)]
+    pairs = zip(*map(jax.tree.leaves, (eval_params(weights, opt_state), weights)), strict=True)
+    return OptimizerTraits(
+        any(point is not weight for point, weight in pairs),
+        any(
+            hasattr(x, "get_eval_params") or isinstance(x, optax.contrib.ScheduleFreeState)
+            for x in states
+        ),
+        any(
+            isinstance(x, optax.ApplyIfFiniteState)
+            or (isinstance(x, optax.MultiStepsState) and bool(x.skip_state))
+            for x in states
+        ),
+        rejects_nonfinite_steps(opt_state),
+        any(isinstance(x, optax.ZeroNansState) for x in states),
+    )
+
+
+def get_traits(weights: Tree, opt_state: Any) -> OptimizerTraits:
+    """Raises if the optimizer has no iterate to evaluate."""
+    return _find_traits.eval_shape(weights, opt_state)
 
 
 def compute_updates(
-    optimizer: Any, grads: Tree, opt_state: Any, weights: Tree, loss: Any, compute_loss: Any
+    optimizer: Any, grads: Tree, opt_state: Any, weights: Tree, loss: Any, compute_loss: Callable
 ) -> tuple[Tree, Any]:
-    """Call `optimizer.update` with every extra argument that an optimizer may need."""
+    """Call `optimizer.update` with those of optax's extra arguments that it accepts."""
 
     # optax's line searches reject any extra argument that value_fn does not take.
-    def value_fn(point: Tree, grad_point: Tree = None) -> jax.Array:
+    def value_fn(
+        point: Tree, grad_point: Any = None, obj_fn: Any = None, grad_fn: Any = None
+    ) -> Any:
         return compute_loss(point)
 
-    extra = {"value": loss, "grad": grads, "grad_point": weights, "value_fn": value_fn}
-    return optimizer.update(grads, opt_state, weights, **extra)
+    def grad_fn(point: Tree, _: Any = None) -> Tree:
+        return optax.tree.conj(jax.grad(compute_loss)(point))
+
+    extra = {"value": loss, "grad": grads, "grad_point": weights}
+    extra |= {"value_fn": value_fn, "obj_fn": value_fn, "grad_fn": grad_fn}
+    while True:  # A chain hides the signatures of its transforms, so only a call shows them.
+        try:
+            return master_weights(optimizer).update(grads, opt_state, weights, **extra)
+        except TypeError as error:
+            rejected = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+            if rejected is None or rejected[1] not in extra:
+                raise
+            del extra[rejected[1]]
 
 
-def label_updates(optimizer: Any, weights: Tree, state_label: str) -> Tree:
-    """Return a hash of the expression for each leaf's update, without the values of constants."""
+def compute_probe_updates(optimizer: Any, weights: Tree, grads: Tree, opt_state: Any) -> Tree:
+    """Return the updates for a placeholder loss, so that an optimizer can be traced by itself."""
 
-    def compute_probe_loss(point: Tree) -> Any:
+    def compute_loss(point: Tree) -> Any:
         return sum(jnp.sum(abs(x)) for x in jax.tree.leaves(trees.get_weights(point)))
 
-    def update(weights: Tree, grads: Tree, opt_state: Any) -> Tree:
-        loss = compute_probe_loss(weights)
-        return compute_updates(optimizer, grads, opt_state, weights, loss, compute_probe_loss)[0]
+    loss = compute_loss(weights)
+    return compute_updates(optimizer, grads, opt_state, weights, loss, compute_loss)[0]
 
+
+def init_state(optimizer: Any, weights: Tree) -> Any:
+    """Return a strongly typed state, with no master weight for a leaf that is never updated."""
+    opt_state = master_weights(optimizer).init(weights)
+    if isinstance(opt_state, MasterWeightsState):
+        frozen_paths = _find_frozen_paths(optimizer, weights)
+        remainder = jax.tree.map_with_path(
+            lambda keys, x: None if trees.get_path(keys) in frozen_paths else x, opt_state.remainder
+        )
+        opt_state = opt_state._replace(remainder=remainder)
+    return jax.tree.map(lambda x: trees.cast(x, jnp.asarray(x).dtype), opt_state)
+
+
+def _find_frozen_paths(optimizer: Any, weights: Tree) -> set[trees.Path]:
+    """Return the leaves whose update depends on no input, as under `optax.set_to_zero`."""
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), weights)
-        arguments = shapes, shapes, jax.eval_shape(lambda w: optimizer.init(w), shapes)
-        jaxpr, updates = jax.make_jaxpr(update, return_shape=True)(*arguments)
-    input_labels = [
-        label
-        for label, tree in zip(("weight", "gradient", state_label), arguments, strict=True)
-        for _ in jax.tree.leaves(tree)
-    ]
-    labels = fingerprint.label_outputs(jaxpr, input_labels, uses_constants=False)
-    return jax.tree.unflatten(jax.tree.structure(updates), labels)
-
-
-def remove_frozen_remainders(optimizer: Any, weights: Tree, opt_state: Any) -> Any:
-    """Drop the master-weight remainder of each leaf whose update is constant, as if frozen."""
-    if not isinstance(opt_state, MasterWeightsState):
-        return opt_state
-    labels = trees.index_by_path(label_updates(optimizer, _widen_types(weights), "state"))
-    remainder = jax.tree.map_with_path(
-        lambda keys, x: None if labels.get(trees.get_path(keys)) == fingerprint.CONSTANT else x,
-        opt_state.remainder,
-    )
-    return opt_state._replace(remainder=remainder)
+        types = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, trees.get_working_dtype(x)), weights
+        )
+        closed, updates = jax.make_jaxpr(compute_probe_updates, 0, return_shape=True)(
+            optimizer, types, types, jax.eval_shape(lambda w: optimizer.init(w), types)
+        )
+    dependent = set(map(id, closed.jaxpr.invars))
+    for equation in closed.jaxpr.eqns:
+        if not dependent.isdisjoint(map(id, equation.invars)):
+            dependent.update(map(id, equation.outvars))
+    outputs = zip(trees.index_by_path(updates), closed.jaxpr.outvars, strict=True)
+    return {path for path, variable in outputs if id(variable) not in dependent}
 
 
 def adopt_state(opt_state: Any, initial: Any, name: str = "opt_state") -> Any:
     """Return the arrays of a user's `opt_state` in the structure of `initial`."""
     is_wrapped = isinstance(initial, MasterWeightsState)
     if is_wrapped and not isinstance(opt_state, MasterWeightsState):
-        inner_state = adopt_state(opt_state, initial.inner_state, name)
-        return initial._replace(inner_state=inner_state)
+        return initial._replace(inner_state=adopt_state(opt_state, initial.inner_state, name))
     passed, expected = trees.index_by_path(opt_state), trees.index_by_path(initial)
     if is_wrapped:  # The remainders of frozen leaves are not needed.
         passed = {p: x for p, x in passed.items() if p in expected or p[0] != "remainder"}
 
     def describe_arrays(arrays: dict[trees.Path, Any]) -> dict[str, str]:
-        return {trees.format_path(path): _describe_type(x) for path, x in arrays.items()}
+        return {
+            trees.format_path(path): f"{'float' if trees.is_float(x) else jax.typeof(x).dtype}"
+            f"{list(jnp.shape(x))}"
+            for path, x in arrays.items()
+        }
 
-    if describe_arrays(passed) != describe_arrays(expected):
-        differences = trees.describe_differences(describe_arrays(passed), describe_arrays(expected))
+    if differences := trees.describe_differences(*map(describe_arrays, (passed, expected))):
         raise ValueError(
             f"{name} is not a state of this optimizer for the trainable params. Passed against "
             f"expected: {differences}. Convert another optimizer's state with gx.import_state."
@@ -104,25 +166,7 @@ def find_learning_rate(opt_state: Any) -> jax.Array | None:
     return injected[0] if len(injected) == 1 else None
 
 
-def _has_state(predicate: Callable[[Any], bool], opt_state: Any) -> bool:
-    return any(predicate(node.state) for node in iterate_states(opt_state))
-
-
-def _is_skipping_state(state: Any) -> bool:
-    has_skip_rule = isinstance(state, optax.MultiStepsState) and bool(state.skip_state)
-    return has_skip_rule or isinstance(state, optax.ApplyIfFiniteState)
-
-
-skips_nonfinite_steps = functools.partial(_has_state, _is_skipping_state)
-zeroes_nan_gradients = functools.partial(_has_state, lambda s: isinstance(s, optax.ZeroNansState))
-
-
-def _widen_types(weights: Tree) -> Tree:
-    return jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, trees.get_working_dtype(x)), weights
-    )
-
-
-def _describe_type(x: Any) -> str:
-    """The shape, and the dtype unless it is a float, whose width may differ."""
-    return f"{'float' if trees.is_float(x) else jax.typeof(x).dtype}{list(jnp.shape(x))}"
+def count_pending_batches(opt_state: Any) -> Any:
+    """Return how many gradients the optimizer has accumulated, or None if it accumulates none."""
+    state = find_unique_state(opt_state, optax.MultiStepsState)
+    return None if state is None else state.mini_step

@@ -7,20 +7,21 @@ import numpy as np
 import optax
 
 from gsgd_optax.core.trees import Tree
-from gsgd_optax.training.data.stream_source import StreamSource
+from gsgd_optax.training.data.chunk import BatchSource
 from gsgd_optax.training.run_state import RunState
 from gsgd_optax.training.task import Task
 
 
 class Continuation(NamedTuple):
-    """What `resume=` needs. `source` is set if the data is an iterator, which cannot restart."""
+    """What `resume=` needs. The last two are set for an iterator, which cannot restart."""
 
     run: RunState
     settings: dict[str, Any]
-    source: StreamSource | None = None
+    checksum: int | None = None
+    source: BatchSource | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Continuation, (self.run, self.settings)  # A generator cannot be pickled.
+        return Continuation, self[:-1]  # A generator cannot be pickled.
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,12 +29,13 @@ class FitResult:
     r"""The outcome of `fit` after $K$ steps. Pass it as `resume=` to continue the run.
 
     Attributes:
-        params: The iterate $W_K$ to evaluate and deploy. It has been through `eval_params`.
+        params: The iterate $W_K$ to evaluate and deploy. It has been through `eval_params`, and
+            an NNX or Equinox model is in evaluation mode.
         train_params: The weights that go with `opt_state`, to continue training from.
         opt_state: The optimizer's state.
         model_state: The last model state, or None.
         history: Arrays with one entry for each epoch or, if there is a `step` column, for each
-            logged step: `loss` and the metrics of `has_aux`, as means over the samples since the
+            logged step: `loss` and the metrics of `has_aux`, as weighted means since the
             previous entry; `learning_rate`, where known; and what `eval_fn` returned.
         epochs: The number of complete epochs since the start of the run.
         steps: $K$, counted from the start of the run.
@@ -84,31 +86,28 @@ class DivergenceError(FloatingPointError):
         self.result = result
 
 
-def make_result(
-    task: Task, continuation: Continuation, stop_reason: str, reported: RunState | None = None
-) -> FitResult:
-    """`reported` is `continuation.run` plus a final row, which a longer run would not have."""
-    run = reported or continuation.run
-
-    def merge_variables(variables: Any) -> tuple[Tree, Tree]:
-        return task.model.merge_variables(variables, task.frozen, prefers_host=True)
-
-    params, model_state = merge_variables(run.train_state.get_eval_variables())
+def make_result(task: Task, run: RunState, final_run: RunState, stop_reason: str) -> FitResult:
+    """`final_run` is `run` plus a last row and evaluation, which a longer run would not have."""
+    model, state, best = task.model, run.train_state, final_run.best
+    params, model_state = model.export_variables(state.get_eval_variables(), task.frozen)
     best_params, best_model_state = (
-        merge_variables(run.best.variables) if run.best else (None, None)
+        model.export_variables(best.variables, task.frozen) if best else (None, None)
     )
+    continuation, source = Continuation(run, task.describe_settings(state)), task.source
+    if source.iterator is not None:
+        continuation = continuation._replace(checksum=source.compute_checksum(), source=source)
     return FitResult(
         params=params,
-        train_params=merge_variables(run.train_state.variables)[0],
-        opt_state=run.train_state.opt_state,
+        train_params=model.merge_variables(state.variables, task.frozen, prefers_host=True)[0],
+        opt_state=state.opt_state,
         model_state=model_state,
-        history={name: column.copy() for name, column in run.history.get_columns().items()},
+        history={name: x.copy() for name, x in final_run.history.get_columns().items()},
         epochs=run.position.epoch,
         steps=run.position.step,
         stop_reason=stop_reason,
         diverged=stop_reason == "diverged",
         best_params=best_params,
         best_model_state=best_model_state,
-        best_step=run.best.step if run.best else None,
+        best_step=best.step if best else None,
         _continuation=continuation,
     )

@@ -1,15 +1,15 @@
 """Everything that is needed to continue a run, and what must match to do so."""
 
+import copy
 import dataclasses
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from gsgd_optax.core.trees import Tree
 from gsgd_optax.training.data.batch_reader import IteratorState
 from gsgd_optax.training.data.chunk import Position
-from gsgd_optax.training.history import History, MetricAverager
+from gsgd_optax.training.history import History
 from gsgd_optax.training.model import Variables
 from gsgd_optax.training.train_step import TrainState
 
@@ -29,27 +29,24 @@ class BestEvaluation(NamedTuple):
 
 @dataclasses.dataclass
 class RunState:
-    """A run after `position.step` steps."""
+    """A run after `position.step` steps.
+
+    Attributes:
+        exhausted_length: If the last epoch was the whole of an iterator, its number of steps.
+    """
 
     train_state: TrainState
     position: Position = dataclasses.field(default_factory=Position)
     history: History = dataclasses.field(default_factory=History)
-    averager: MetricAverager = dataclasses.field(default_factory=MetricAverager)
+    last_loss: float = float("nan")
+    exhausted_length: int = 0
     evaluated_step: int = 0
     best: BestEvaluation | None = None
     iterator_state: IteratorState | None = None
 
     def copy(self) -> "RunState":
         """Return a run that can be changed independently. Device arrays are shared."""
-        history, averager = History(self.history.get_columns()), dataclasses.replace(self.averager)
-        return dataclasses.replace(self, history=history, averager=averager)
-
-    def close_row(self, with_step: bool) -> None:
-        """Append the means of the steps since the last row, if there are any."""
-        row = self.averager.pop_row()
-        if row:
-            step = {"step": np.array([self.position.step], np.float64)} if with_step else {}
-            self.history.append_rows(row | step)
+        return dataclasses.replace(self, history=copy.deepcopy(self.history))
 
 
 def name_arrays(parts: dict[str, Tree]) -> dict[str, Any]:
@@ -63,14 +60,8 @@ def name_arrays(parts: dict[str, Tree]) -> dict[str, Any]:
 
 def name_state_arrays(state: TrainState) -> dict[str, Any]:
     """The order is that of `jax.tree.leaves(state)`."""
-    return name_arrays(
-        {
-            "params": state.variables.weights,
-            "model_state": state.variables.mutable,
-            "opt_state": state.opt_state,
-            "multi_steps_loss": state.multi_steps_loss,
-        }
-    )
+    names = "params", "model_state", "opt_state", "multi_steps_loss", "eval_model_state"
+    return name_arrays(dict(zip(names, (*state.variables, *state[1:]), strict=True)))
 
 
 def describe_arrays(arrays: dict[str, Any]) -> dict[str, str]:
@@ -85,9 +76,8 @@ def check_same_settings(
         for name in stored | passed
         if stored.get(name) != passed.get(name)
     ]
+    unlisted_count = len(differences) - _LISTED_DIFFERENCE_COUNT
+    if unlisted_count > 0:
+        differences[_LISTED_DIFFERENCE_COUNT:] = [f"and {unlisted_count} more"]
     if differences:
-        unlisted_count = len(differences) - _LISTED_DIFFERENCE_COUNT
-        listed = differences[:_LISTED_DIFFERENCE_COUNT] + [f"and {unlisted_count} more"] * (
-            unlisted_count > 0
-        )
-        raise ValueError(f"{title}: {'; '.join(listed)}. Pass the stored values, or {fix}.")
+        raise ValueError(f"{title}: {'; '.join(differences)}. Pass the stored values, or {fix}.")

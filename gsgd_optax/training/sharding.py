@@ -10,6 +10,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from gsgd_optax.core.trees import Tree, is_key
 
+_MIN_DONATED_BYTES = 2**10
+
 
 def resolve_mesh(mesh: Mesh | None, arrays: Tree) -> Mesh | None:
     """Return `mesh`, or that of `arrays`, with automatic axes so that any loss runs unchanged."""
@@ -67,19 +69,26 @@ def get_batch_sharding(mesh: Mesh, shape: tuple[int, ...], axis: int = 0) -> Nam
 
 def copy_arrays(tree: Tree) -> Tree:
     """Return a copy that stays valid when the original is donated, and vice versa."""
-    return jax.tree.map(lambda x: x.copy(), tree)
+    return jax.tree.map(
+        lambda x: jax.device_put(x, x.sharding if x.committed else None, may_alias=False), tree
+    )
 
 
 def count_bytes(tree: Tree) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
+def gather_from_processes(values: list[int]) -> np.ndarray:
+    """Return a row of `values` for each process."""
+    if jax.process_count() == 1:
+        return np.array([values])
+    with jax.set_mesh(None):
+        return multihost_utils.process_allgather(np.array(values, np.int32))
+
+
 def compute_max_over_processes(mesh: Mesh | None, values: list[int]) -> list[int]:
     """Return the elementwise maximum of `values` over all processes of the mesh."""
-    if not is_multi_process(mesh):
-        return values
-    with jax.set_mesh(None):
-        return multihost_utils.process_allgather(np.array(values, np.int32)).max(0).tolist()
+    return gather_from_processes(values).max(0).tolist() if is_multi_process(mesh) else values
 
 
 def get_array_types(tree: Tree) -> Tree:
@@ -87,9 +96,25 @@ def get_array_types(tree: Tree) -> Tree:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), tree)
 
 
-def place_like(mesh: Mesh | None, tree: Tree, types: Tree) -> Tree:
+def put_like(mesh: Mesh | None, tree: Tree, types: Tree) -> Tree:
     """Return the leaves of `tree` with the structure and shardings of `types`."""
     leaves = put_on_mesh(mesh, jax.tree.leaves(tree))
     if mesh is not None:
         leaves = jax.device_put(leaves, [x.sharding for x in jax.tree.leaves(types)])
     return jax.tree.unflatten(jax.tree.structure(types), leaves)
+
+
+def find_buffer_addresses(tree: Tree) -> set[int]:
+    """Keys and small arrays have none, so `separate_buffers` always copies them."""
+    arrays = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array) and not is_key(x))
+    shards = (s for x in arrays if x.nbytes >= _MIN_DONATED_BYTES for s in x.addressable_shards)
+    return {shard.data.unsafe_buffer_pointer() for shard in shards}
+
+
+def separate_buffers(leaves: list[jax.Array], protected_addresses: set[int]) -> None:
+    """Make `leaves` safe to donate: replace each that is protected or occurs twice by a copy."""
+    for index, x in enumerate(leaves):
+        addresses = find_buffer_addresses(x)
+        if not addresses or addresses & protected_addresses:
+            leaves[index] = jax.block_until_ready(copy_arrays(x))
+        protected_addresses |= addresses

@@ -7,12 +7,24 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+# After SIGTERM, a read of the data may take this long before it is abandoned.
+READ_TIMEOUT_SECONDS = 0.5
+
+
+class ReadTimeout(BaseException):
+    """Ends a blocked read. It is no `Exception`, which the user's iterator might catch."""
+
 
 class SignalHandler:
-    """A context in which SIGINT can be deferred, and SIGTERM only sets `is_terminating`."""
+    """A context in which SIGINT can be deferred, and SIGTERM only sets `is_terminating`.
+
+    Attributes:
+        is_reading: Set this while the main thread may be interrupted by `ReadTimeout`.
+    """
 
     def __init__(self, handles_sigterm: bool) -> None:
-        self.is_terminating = False
+        self.is_terminating = self.is_reading = False
+        self._timer: threading.Timer | None = None
         self._handles_sigterm = handles_sigterm
         self._is_deferring = self._has_deferred_interrupt = False
         self._previous_handlers: dict[int, Any] = {}
@@ -28,6 +40,9 @@ class SignalHandler:
         return self
 
     def __exit__(self, *_: Any) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer.join()
         for number, handler in self._previous_handlers.items():
             if signal.getsignal(number) == self._handle_signal:
                 signal.signal(number, handler)
@@ -51,8 +66,15 @@ class SignalHandler:
         if os.getpid() != self._process_id:  # A forked data worker inherited this handler.
             self.__exit__()
             signal.raise_signal(number)
-        elif number == signal.SIGTERM:
+        elif number == signal.SIGTERM and not self.is_terminating:
             self.is_terminating = True
+            # A second signal to the main thread interrupts the system call that it is blocked in.
+            arguments = threading.get_ident(), number
+            self._timer = threading.Timer(READ_TIMEOUT_SECONDS, signal.pthread_kill, arguments)
+            self._timer.start()
+        elif number == signal.SIGTERM:
+            if self.is_reading:
+                raise ReadTimeout
         elif self._is_deferring and not self._has_deferred_interrupt:
             self._has_deferred_interrupt = True
         else:

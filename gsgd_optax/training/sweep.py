@@ -14,14 +14,14 @@ import numpy as np
 
 from gsgd_optax.core.trees import Tree
 from gsgd_optax.core.validation import as_optimizer, check_count
-from gsgd_optax.training import sharding
-from gsgd_optax.training.compilation import IdentityKey
-from gsgd_optax.training.data.stream_source import StreamSource
-from gsgd_optax.training.loop import make_progress_bar
+from gsgd_optax.training import probes, sharding
+from gsgd_optax.training.callbacks import make_progress_bar
+from gsgd_optax.training.data.inputs import open_source
 from gsgd_optax.training.model import FrozenArrays, Variables, split_model
-from gsgd_optax.training.parallel_runs import ParallelRuns
+from gsgd_optax.training.parallel_runs import train_parallel_runs
 from gsgd_optax.training.result import DivergenceError, FitResult
-from gsgd_optax.training.task import Task, init_optimizer_state, open_task
+from gsgd_optax.training.task import Task, open_task
+from gsgd_optax.training.train_step import init_optimizer
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +65,7 @@ def sweep(
     epochs: int,
     batch_size: int | None = None,
     accumulation_steps: int = 1,
+    batch_weight: Callable[[Tree], Any] | None = None,
     seed: int = 0,
     shuffle: bool = True,
     model_state: Tree = None,
@@ -99,20 +100,26 @@ def sweep(
     points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
     for point in points:  # Only Python numbers can be checked for their range.
         as_optimizer(make_optimizer(**point), "what make_optimizer returns")
-    model, variables, frozen = split_model(loss_fn, params, model_state, trainable, has_aux)
-    order = {"batch_size": batch_size, "shuffle": shuffle, "seed": seed}
-    task = open_task(model, variables, frozen, data, None, None, accumulation_steps, **order)
-    if isinstance(task.source, StreamSource) and task.source.iterator is not None:
+    model, variables, frozen = split_model(
+        loss_fn, params, model_state, trainable, has_aux, batch_weight
+    )
+    source_options = batch_size, accumulation_steps, shuffle, seed, None, None
+    task = open_task(
+        model, variables, frozen, functools.partial(open_source, data, *source_options), None
+    )
+    if task.source.iterator is not None:
         raise TypeError(
             f"sweep reads data several times, but a {type(data).__name__} can be read only once: "
             "pass a list of batches, or a data loader."
         )
-    objective, variables = task.make_objective(variables)
+    variables = variables._replace(mutable=task.objective.match_mutable_type(variables.mutable))
+    if accumulation_steps > 1:
+        probes.check_mean_of_parts(task, variables)
 
     traced_names = [name for name, values in axes.items() if _is_traced(values)]
     groups: dict[Any, list[int]] = {}
     for index, point in enumerate(points):
-        key = tuple(IdentityKey(x) for name, x in point.items() if name not in traced_names)
+        key = tuple(id(x) for name, x in point.items() if name not in traced_names)
         groups.setdefault(key, []).append(index)
 
     outcomes: dict[int, tuple[FitResult, float]] = {}
@@ -125,15 +132,15 @@ def sweep(
             )
             run_count = math.ceil(len(members) / math.ceil(len(members) / limit))
             make_member = functools.partial(make_optimizer, **static)
-            runs = ParallelRuns(task, objective, make_member, seed, run_count)
             for start in range(0, len(members), run_count):
                 indices = members[start : start + run_count]
                 padded = indices + indices[-1:] * (run_count - len(indices))  # One compilation.
                 values = {n: np.array([points[i][n] for i in padded], float) for n in traced_names}
                 on_epoch = functools.partial(bar.update, len(indices))
-                outcomes |= zip(
-                    indices, runs.train(variables, values, epochs, on_epoch), strict=False
+                runs = train_parallel_runs(
+                    task, variables, make_member, values, run_count, epochs, on_epoch
                 )
+                outcomes |= zip(indices, runs, strict=False)
 
     results, losses = zip(*(outcomes[i] for i in range(len(points))), strict=True)
     outcome = SweepResult(list(results), points, np.array(losses))
@@ -174,7 +181,7 @@ def _estimate_max_run_count(task: Task, variables: Variables, optimizer: Any) ->
             return task.model.compute_loss(changed, frozen, batch, jax.random.key(0))
 
         activations = jax.vjp(compute_loss, variables.weights, has_aux=True)[1]
-        return (variables, init_optimizer_state(optimizer, variables.weights)), activations
+        return (variables, init_optimizer(optimizer, variables.weights)), activations
 
     types = jax.eval_shape(trace_step, variables, task.frozen, task.source.get_batch_type())
     state_bytes, activation_bytes = map(sharding.count_bytes, types)

@@ -1,10 +1,11 @@
-"""One optimizer step, and the conditions that end a run after it."""
+"""One optimizer step, as a pure function of the state and the batch."""
 
+import collections
 import dataclasses
 import enum
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,48 +13,70 @@ import optax
 
 from gsgd_optax.core import trees
 from gsgd_optax.core.trees import Tree
-from gsgd_optax.training import multi_steps, optimizer_state
-from gsgd_optax.training.gradients import BatchMeans, Objective
+from gsgd_optax.training import optimizer_state
 from gsgd_optax.training.model import FrozenArrays, Metrics, Variables
+from gsgd_optax.training.objective import Evaluation, Objective
 from gsgd_optax.wrappers.accessors import eval_params
-from gsgd_optax.wrappers.convergence import (
-    compute_projected_gradient_norm,
-    rejects_nonfinite_steps,
-)
+from gsgd_optax.wrappers.convergence import compute_projected_gradient_norm
 
-CallOnBatch = Callable[[Callable[[Tree], Any]], Any]
+CallOnBatch = Callable[[Callable[[Tree], Any]], Any]  # Applies a function to the step's batch.
 
 
 class TrainState(NamedTuple):
-    """All arrays that training changes. The weights are the optimizer's, before `eval_params`."""
+    """All arrays that training changes.
+
+    Attributes:
+        variables: The model's arrays. The weights are the optimizer's, before `eval_params`.
+        opt_state: The optimizer's state.
+        multi_steps_loss: The mean loss of the batches whose gradients the optimizer accumulates.
+        eval_mutable: If the optimizer averages the weights, the batch statistics of the average.
+    """
 
     variables: Variables
     opt_state: optax.OptState
-    multi_steps_loss: jax.Array | None
+    multi_steps_loss: jax.Array | None = None
+    eval_mutable: Tree = None
+
+    def get_traits(self) -> optimizer_state.OptimizerTraits:
+        return optimizer_state.get_traits(self.variables.weights, self.opt_state)
 
     def get_eval_variables(self) -> Variables:
-        return self.variables._replace(weights=eval_params(self.variables.weights, self.opt_state))
+        weights, mutable = self.variables
+        if self.get_traits().has_eval_point:
+            weights = eval_params(weights, self.opt_state)
+        return Variables(weights, self.eval_mutable or mutable)
+
+    def replace_mutable(self, mutable: Tree) -> "TrainState":
+        """Return the state with `mutable` as its only model state so far."""
+        has_statistics = any(map(trees.is_float, jax.tree.leaves(mutable)))
+        return self._replace(
+            variables=self.variables._replace(mutable=mutable),
+            eval_mutable=mutable if has_statistics and self.get_traits().averages_weights else None,
+        )
 
 
-class Status(enum.IntEnum):
-    """Whether a run continues. Of two conditions, the one with the higher value is reported."""
+def init_optimizer(optimizer: Any, weights: Tree) -> tuple[Any, jax.Array | None]:
+    """Return the `opt_state` and `multi_steps_loss` of a `TrainState`."""
+    opt_state = optimizer_state.init_state(optimizer, weights)
+    if optimizer_state.count_pending_batches(opt_state) is None:
+        return opt_state, None
+    return opt_state, jnp.zeros([], trees.get_scalar_dtype(weights))
 
-    RUNNING = 0
+
+class Convergence(enum.IntEnum):
+    """The tolerance that a step has met."""
+
+    NONE = 0
     TOL = 1
     GRAD_TOL = 2
-    DIVERGED = 3
 
 
-class Monitor(NamedTuple):
-    """The state of the stopping conditions. It stays on the device between dispatches."""
+class StepRecord(NamedTuple):
+    """What a step reports. `convergence` is None if the run has no tolerance."""
 
-    status: Any
-    previous_loss: Any
-    epoch_has_finite_loss: Any
-
-    def report(self, status: Status, condition: Any) -> "Monitor":
-        raised = jnp.where(condition, jnp.int32(status), jnp.int32(Status.RUNNING))
-        return self._replace(status=jnp.maximum(self.status, raised))
+    metrics: Metrics
+    weight: Any
+    convergence: Any = None
 
 
 def has_converged(previous_loss: Any, loss: Any, tol: float) -> Any:
@@ -68,112 +91,106 @@ class TrainStep:
     Attributes:
         is_in_place: Whether the state is donated. There is then no earlier state to return to, so
             non-finite gradients are replaced by 0 before they reach it.
-        logs_grad_norm: Whether the metrics include `grad_norm`.
+        logs_grad_norm: Whether the history has `grad_norm`. An in-place step always reports it.
         tol: The tolerance on the loss between steps, for the full batch only.
         grad_tol: The tolerance on the projected gradient's max-norm.
     """
 
     objective: Objective
+    optimizer: Any
     is_in_place: bool = False
     logs_grad_norm: bool = False
     tol: float | None = None
     grad_tol: float | None = None
+    is_separable: ClassVar[bool] = True  # Whether a call is `evaluate` and then `update`.
 
-    def __call__(
+    @property
+    def has_tolerance(self) -> bool:
+        return self.tol is not None or self.grad_tol is not None
+
+    def evaluate(
+        self, state: TrainState, frozen: FrozenArrays, key: Any, batch: Tree
+    ) -> tuple[Evaluation, Tree]:
+        """The model's part of the step. It also returns the new `eval_mutable`."""
+        evaluation = self.objective.evaluate(state.variables, frozen, key, True, batch)
+        if state.eval_mutable is None:
+            return evaluation, None
+        averaged = self.objective.evaluate(state.get_eval_variables(), frozen, key, False, batch)
+        return evaluation, averaged.mutable
+
+    def update(
         self,
-        optimizer: Any,
         state: TrainState,
-        frozen: FrozenArrays,
-        monitor: Monitor,
-        call_on_batch: CallOnBatch,
-        key: Any,
-        ends_epoch: Any,
-    ) -> tuple[TrainState, Monitor, Metrics]:
-        def evaluate(weights: Tree, with_grads: bool) -> tuple[Tree, BatchMeans]:
-            arguments = state.variables._replace(weights=weights), frozen, key, with_grads
-            return call_on_batch(functools.partial(self.objective.evaluate, *arguments))
-
-        weights = state.variables.weights
-        mutable, (loss, metrics, grads) = evaluate(weights, True)
-        metrics = {"loss": loss, **metrics}
-        grad_norm = _compute_norm(grads)  # XLA removes it if it is unused.
-        if self.logs_grad_norm:
-            metrics["grad_norm"] = grad_norm
-
-        is_finite = jnp.isfinite(loss)
-        monitor = self._check_loss(monitor, loss, state.opt_state, ends_epoch)
-        if self.is_in_place and not tolerates_nonfinite_loss(state.opt_state):
-            if not optimizer_state.zeroes_nan_gradients(state.opt_state):
-                monitor = monitor.report(Status.DIVERGED, jnp.isnan(grad_norm))
+        evaluations: tuple[Evaluation, Tree],
+        compute_loss: Callable[[Tree], Any],
+        previous_loss: Any,
+    ) -> tuple[TrainState, StepRecord]:
+        """The optimizer's part of the step. `compute_loss(weights)` is the loss of the batch."""
+        (mutable, weight, loss, metrics, grads), eval_mutable = evaluations
+        weights, traits = state.variables.weights, state.get_traits()
+        metrics = collections.OrderedDict(loss=loss) | metrics
+        if self.logs_grad_norm or self.is_in_place:
+            metrics["grad_norm"] = _compute_norm(grads)
+        if self.is_in_place and not traits.tolerates_nonfinite_loss:
+            is_finite = jnp.isfinite(loss)
             grads = jax.tree.map(lambda g: jnp.where(is_finite & (g == g), g, 0), grads)
             loss = jnp.where(is_finite, loss, 0)
 
-        def apply_gradients() -> TrainState:
-            mean_loss = multi_steps.add_to_mean_loss(state.multi_steps_loss, loss, state.opt_state)
-            updates, opt_state = optimizer_state.compute_updates(
-                optimizer,
-                grads,
-                state.opt_state,
-                weights,
-                mean_loss,
-                lambda point: evaluate(point, False)[1].loss,
-            )
-            committed_loss = multi_steps.commit_mean_loss(
-                state.multi_steps_loss, mean_loss, state.opt_state, opt_state
-            )
-            variables = Variables(optax.apply_updates(weights, updates), mutable)
-            return jax.tree.map(
-                _match_dtype, TrainState(variables, opt_state, committed_loss), state
-            )
+        new_state = self._apply_gradients(state, grads, loss, compute_loss)
+        variables = new_state.variables._replace(mutable=mutable)
+        new_state = new_state._replace(variables=variables, eval_mutable=eval_mutable)
+        new_state = jax.tree.map(_match_dtype, new_state, state)
+        if self.objective.model.batch_weight is not None:
+            new_state = _select_state(weight > 0, new_state, state)
 
-        if self.grad_tol is None:
-            new_state = apply_gradients()
-        else:
-            new_state, is_converged = self._apply_unless_converged(
-                apply_gradients, grads, state, self.grad_tol
-            )
-            monitor = monitor.report(Status.GRAD_TOL, is_converged)
+        convergence: Any = jnp.int32(Convergence.NONE) if self.has_tolerance else None
+        if self.tol is not None:
+            is_converged = has_converged(previous_loss, metrics["loss"], self.tol)
+            convergence = jnp.where(is_converged, jnp.int32(Convergence.TOL), convergence)
+        if self.grad_tol is not None:
+            # The run ends at the point whose gradient was tested, which some updates record.
+            tested = new_state if traits.rejects_nonfinite_steps else state
+            norm = compute_projected_gradient_norm(grads, weights, tested.opt_state)
+            is_converged = (norm <= self.grad_tol) & (metrics["loss"] == loss)
+            convergence = jnp.where(is_converged, jnp.int32(Convergence.GRAD_TOL), convergence)
+            new_state = _select_state(is_converged, tested, new_state)
         learning_rate = optimizer_state.find_learning_rate(new_state.opt_state)
         if learning_rate is not None:
             metrics["learning_rate"] = learning_rate
-        return new_state, monitor, metrics
+        return new_state, StepRecord(metrics, weight, convergence)
 
-    def _check_loss(self, monitor: Monitor, loss: Any, opt_state: Any, ends_epoch: Any) -> Monitor:
-        is_finite = jnp.isfinite(loss)
-        if optimizer_state.skips_nonfinite_steps(opt_state):
-            has_finite_loss = monitor.epoch_has_finite_loss | is_finite
-            monitor = monitor.report(Status.DIVERGED, ends_epoch & ~has_finite_loss)
-            monitor = monitor._replace(epoch_has_finite_loss=has_finite_loss & ~ends_epoch)
-        elif not rejects_nonfinite_steps(opt_state):
-            monitor = monitor.report(Status.DIVERGED, ~is_finite)
-        if self.tol is not None:
-            loss = loss.astype(monitor.previous_loss.dtype)
-            monitor = monitor.report(
-                Status.TOL, has_converged(monitor.previous_loss, loss, self.tol)
-            )
-            monitor = monitor._replace(previous_loss=loss)
-        return monitor
+    def __call__(
+        self, state: TrainState, frozen: Any, key: Any, call_on_batch: CallOnBatch, last_loss: Any
+    ) -> tuple[TrainState, StepRecord]:
+        def compute_loss(weights: Tree) -> Any:
+            arguments = state.variables._replace(weights=weights), frozen, key, False
+            return call_on_batch(functools.partial(self.objective.evaluate, *arguments)).loss
 
-    def _apply_unless_converged(
-        self,
-        apply_gradients: Callable[[], TrainState],
-        grads: Tree,
-        state: TrainState,
-        grad_tol: float,
-    ) -> tuple[TrainState, jax.Array]:
-        """Return a state whose `eval_params` is the point at which the gradient was tested."""
-        weights = state.variables.weights
-        if rejects_nonfinite_steps(state.opt_state):  # The update records its best point.
-            state = apply_gradients()
-            norm = compute_projected_gradient_norm(grads, weights, state.opt_state)
-            return state, norm <= grad_tol
-        norm = compute_projected_gradient_norm(grads, weights, state.opt_state)
-        is_converged = norm <= grad_tol
-        return jax.lax.cond(is_converged, lambda: state, apply_gradients), is_converged
+        evaluations = call_on_batch(functools.partial(self.evaluate, state, frozen, key))
+        return self.update(state, evaluations, compute_loss, last_loss)
+
+    def _apply_gradients(
+        self, state: TrainState, grads: Tree, loss: Any, compute_loss: Callable[[Tree], Any]
+    ) -> TrainState:
+        """An optimizer that accumulates gradients gets the mean loss of the same batches."""
+        weights, mean_loss = state.variables.weights, state.multi_steps_loss
+        if mean_loss is not None:
+            count = optimizer_state.count_pending_batches(state.opt_state)
+            share = 1 / (count + 1).astype(mean_loss.dtype)
+            loss = jnp.where(count == 0, loss, mean_loss + share * (loss - mean_loss))
+        updates, opt_state = optimizer_state.compute_updates(
+            self.optimizer, grads, state.opt_state, weights, loss, compute_loss
+        )
+        if mean_loss is not None:
+            is_skipped = optimizer_state.count_pending_batches(opt_state) == count
+            mean_loss = jnp.where(is_skipped, mean_loss, loss)
+        return TrainState(
+            Variables(optax.apply_updates(weights, updates), None), opt_state, mean_loss
+        )
 
 
-def tolerates_nonfinite_loss(opt_state: Any) -> bool:
-    return optimizer_state.skips_nonfinite_steps(opt_state) or rejects_nonfinite_steps(opt_state)
+def _select_state(condition: Any, first: TrainState, second: TrainState) -> TrainState:
+    return jax.tree.map(lambda x, y: x if x is y else jnp.where(condition, x, y), first, second)
 
 
 def _compute_norm(grads: Tree) -> jax.Array:

@@ -1,5 +1,9 @@
 """A small regression problem, and literal loops to compare `fit` with."""
 
+import contextlib
+import logging
+import re
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -61,3 +65,13 @@ def assert_matches_reference(result, batches):
 def assert_same_run(result, expected):
     assert (result.steps, result.epochs) == (expected.steps, expected.epochs)
     chex.assert_trees_all_equal(*((r.params, r.opt_state, r.history) for r in (result, expected)))
+
+
+@contextlib.contextmanager
+def record_compilations(caplog):
+    """Yield a list that afterwards has the name of each function that XLA compiled."""
+    names = []
+    caplog.clear()
+    with jax.log_compiles(), caplog.at_level(logging.WARNING):
+        yield names
+    names += re.findall(r"Finished XLA compilation of jit\((\w+)\)", caplog.text)

@@ -15,14 +15,16 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from absl import flags
 
 import gsgd_optax as gx
-from gsgd_optax.training.checkpoints import checkpointer, identity, store
+from gsgd_optax.training.checkpoints import storage
 from tests.training.support import (
     PARAMS,
     X,
     Y,
     assert_close,
+    assert_matches_reference,
     assert_same_run,
     compute_loss,
     fit,
@@ -34,7 +36,11 @@ fit_batches = functools.partial(fit, batch_size=8)
 
 
 def read_files(directory):
-    paths = (path for path in directory.rglob("*") if path.is_file() and path.name != "lock")
+    paths = (
+        path
+        for path in directory.rglob("*")
+        if path.is_file() and path.name not in ("lock", "owner")
+    )
     return {path: path.read_bytes() for path in paths}
 
 
@@ -84,12 +90,81 @@ def test_a_stream_resumes_with_its_metrics_and_best_params(tmp_path, any_model_s
 
 def test_a_generator_resumes_after_the_batches_already_used(tmp_path):
     fit(iter(BATCHES), steps=3, checkpoint_dir=tmp_path)
-    with pytest.raises(ValueError, match="values of data differ"):
-        fit(iter(BATCHES[1:]), steps=9, checkpoint_dir=tmp_path)
-    for _ in range(2):
-        result = fit(iter(BATCHES), steps=9, checkpoint_dir=tmp_path)
-        assert_same_run(result, fit(iter(BATCHES), steps=9))
-        assert result.stop_reason == "data_exhausted"
+    with pytest.raises(ValueError, match="run is complete, but the values of data differ"):
+        fit(iter(BATCHES[1:]), steps=3, checkpoint_dir=tmp_path)
+    for batches, reason in [(BATCHES, "data_exhausted")] * 2 + [(BATCHES * 3, "steps")]:
+        result = fit(iter(batches), steps=9, checkpoint_dir=tmp_path)
+        assert_same_run(result, fit(iter(batches), steps=9))
+        assert result.stop_reason == reason
+
+
+def test_a_generator_without_a_seed_resumes_with_a_warning(tmp_path, caplog):
+    fit(iter(BATCHES), steps=2, checkpoint_dir=tmp_path)
+    result = fit(iter(BATCHES[::-1]), steps=4, checkpoint_dir=tmp_path)
+    assert_matches_reference(result, BATCHES[:2] + BATCHES[::-1][:2])
+    assert "although the values of data differ" in caplog.text
+
+
+class RandomBatches:
+    """An iterator whose state is a live dict, binary data, or that of a NumPy generator."""
+
+    def __init__(self, kind, seed=0):
+        self.kind, self.counter = kind, {"index": 200}
+        self.rng = np.random.Generator(np.random.MT19937(seed))
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        self.counter["index"] += 1
+        index = self.rng.integers(5) if self.kind == "numpy" else self.counter["index"] % 5
+        return BATCHES[index]
+
+    def get_state(self):
+        states = {"bytes": bytes([self.counter["index"]]), "numpy": self.rng.bit_generator.state}
+        return (states | {"dict": self.counter, "object": Path()})[self.kind]
+
+    def set_state(self, state):
+        if self.kind == "numpy":
+            self.rng.bit_generator.state = state
+        else:
+            self.counter = {"index": state[0]} if self.kind == "bytes" else state
+
+
+@pytest.mark.parametrize("kind", ["dict", "bytes", "numpy"])
+def test_an_iterator_resumes_from_its_state_whatever_its_new_seed(kind, tmp_path):
+    fit(RandomBatches(kind), steps=7, checkpoint_dir=tmp_path)
+    result = fit(RandomBatches(kind, seed=1), steps=12, checkpoint_dir=tmp_path)
+    assert_same_run(result, fit(RandomBatches(kind), steps=12))
+
+
+def test_an_iterator_state_that_is_not_data_raises_before_the_first_step(tmp_path):
+    with pytest.raises(TypeError, match=r"has a pathlib.*let get_state return") as caught:
+        fit(RandomBatches("object"), steps=7, checkpoint_dir=tmp_path)
+    assert not hasattr(caught.value, "result")
+
+
+def test_a_grain_loader_whose_source_has_the_default_repr_resumes(tmp_path):
+    grain = pytest.importorskip("grain")
+    flags.FLAGS.mark_as_parsed()
+
+    class Source:
+        def __len__(self):
+            return len(X)
+
+        def __getitem__(self, index):
+            return X[index], Y[index]
+
+    loaders = [
+        grain.DataLoader(
+            data_source=Source(),
+            sampler=grain.samplers.IndexSampler(len(X), shuffle=True, seed=0),
+            operations=[grain.transforms.Batch(10)],
+        )
+        for _ in range(2)
+    ]
+    fit(loaders[0], steps=7, checkpoint_dir=tmp_path)
+    assert_same_run(fit(loaders[1], steps=12, checkpoint_dir=tmp_path), fit(loaders[0], steps=12))
 
 
 def test_a_source_that_reshuffles_resumes(tmp_path):
@@ -142,7 +217,12 @@ def test_keys_and_empty_arrays_resume_on_another_number_of_devices(tmp_path):
         ({"data": (X, -Y)}, r"values of data differ.*allow_changes=\['data'\]"),
         ({"loss_fn": lambda p, b: 2 * compute_loss(p, b)}, "loss_fn.* differs"),
         ({"loss_fn": lambda p, b: jnp.mean((b[0] @ p["w"] + p["b"] - b[1]) ** 4) / 2}, "loss_fn"),
-        ({"optimizer": optax.sgd(0.05, 0.5, nesterov=True)}, "update rule differs"),
+        ({"data": (X, -Y), "allow_changes": ["data"], "loss_fn": lambda p, _: p["b"]}, "loss_fn"),
+        (
+            {"optimizer": optax.sgd(0.05, 0.5, nesterov=True), "epochs": 2},
+            "is complete, but the opt",
+        ),
+        ({"optimizer": optax.sgd(0.01, 0.5), "epochs": 2}, r"allow_changes=\['optimizer'\]"),
         ({"optimizer": optax.adam(0.1)}, "opt_state"),
         ({"params": PARAMS | {"b": np.zeros(1)}}, r"params\['b'\]=float32\[\] stored"),
         ({"params": PARAMS | {"table": np.arange(3)}}, "not trained differ"),
@@ -152,48 +232,50 @@ def test_keys_and_empty_arrays_resume_on_another_number_of_devices(tmp_path):
 def test_another_run_raises_and_changes_no_file(changes, message, saved):
     before = read_files(saved)
     with pytest.raises(ValueError, match=message):
-        fit_batches(epochs=3, checkpoint_dir=saved, **changes)
+        fit_batches(**{"epochs": 3, "checkpoint_dir": saved} | changes)
     assert read_files(saved) == before
 
 
 @pytest.mark.parametrize(
     "changes",
     [
-        {"optimizer": optax.sgd(0.01, 0.9)},
+        {"optimizer": optax.sgd(0.01, 0.9), "allow_changes": ["optimizer"]},
+        {
+            "loss_fn": lambda p, b: (
+                jnp.sum((p["b"] - b[1] + (p["w"] * b[0]).sum(1)) ** 2) / 2 / len(b[1])
+            )
+        },
         {"loss_fn": lambda p, b: (jax.jit(compute_loss)(p, b), {"b": p["b"]}), "has_aux": True},
         {"data": (X, -Y), "allow_changes": ["data"]},
     ],
-    ids=["hyperparameters", "equivalent loss", "allow_changes"],
+    ids=["hyperparameters", "rearranged loss", "equivalent loss", "allow_changes"],
 )
 def test_a_permitted_change_resumes(changes, saved):
     result = fit_batches(epochs=2, checkpoint_dir=saved, **changes)
     assert_same_run(result, fit_batches(epochs=2))
 
 
-def test_optimizer_fingerprints_ignore_only_hyperparameters():
-    def fingerprint(optimizer):
-        return str(identity.optimizer_state.label_updates(optimizer, jnp.zeros(3), ""))
-
-    presets = gx.adagrad, gx.rmsprop, gx.adam, gx.adamw, gx.nadam, gx.adamax, gx.yogi
-    assert len({fingerprint(preset(0.1)) for preset in presets}) == len(presets)
-    scheduled = gx.adamw(optax.cosine_decay_schedule(0.5, 10), b1=0.5, weight_decay=0.3)
-    assert fingerprint(scheduled) == fingerprint(gx.adamw(0.1))
+def test_a_run_continues_with_new_hyperparameters(tmp_path, caplog):
+    first, second = (gx.adamw(0.1, weight_decay=x) for x in (0.0, 0.1))
+    part = fit_batches(optimizer=first, epochs=1, checkpoint_dir=tmp_path)
+    result = fit_batches(optimizer=second, epochs=2, checkpoint_dir=tmp_path)
+    assert_same_run(result, fit_batches(optimizer=second, epochs=2, resume=part))
+    assert "although the optimizer or its hyperparameters differ" in caplog.text
 
 
 def test_a_flipped_bit_in_any_file_is_detected(saved):
-    steps = store.StepStore(saved / "fit_checkpoints")
-    files = read_files(steps.directory / "14/state")
-    files.pop(steps.directory / "14/state/commit_success.txt", None)  # A marker that is not read.
+    steps = storage.StepStore(saved)
+    files = read_files(saved / "fit_checkpoints/14/state")
     assert len(files) > 4
     for path, content in files.items():
         flip_bit(path)
-        with pytest.raises(store.CorruptCheckpointError):
+        with pytest.raises(storage.CorruptCheckpointError):
             steps.read_metadata(14)
         path.write_bytes(content)
     assert steps.read_metadata(14)["position"] == [14, 2, 0]
 
 
-@pytest.mark.parametrize("damage", ["flipped", "truncated", "empty", "history"])
+@pytest.mark.parametrize("damage", ["flipped", "truncated", "empty"])
 def test_a_corrupt_checkpoint_falls_back_to_the_previous(damage, saved):
     newest = saved / "fit_checkpoints/14"
     files = read_files(newest / "state")
@@ -202,14 +284,11 @@ def test_a_corrupt_checkpoint_falls_back_to_the_previous(damage, saved):
         flip_bit(largest)
     elif damage == "truncated":
         largest.write_bytes(files[largest][:10])
-    elif damage == "empty":
+    else:
         shutil.rmtree(newest)
         newest.mkdir()
-    else:
-        flip_bit(saved / "fit_checkpoints/history.jsonl")
     assert_same_run(fit_batches(epochs=3, checkpoint_dir=saved), fit_batches(epochs=3))
-    assert list_steps(saved) == ["14", *["14.corrupt"] * (damage != "history"), "21"]
-    assert len(set(map(Path.read_bytes, saved.glob("*/history*")))) == 1
+    assert list_steps(saved) == ["14", "14.corrupt", "21"]
 
 
 def test_only_corrupt_checkpoints_raise(saved):
@@ -243,15 +322,6 @@ def test_a_second_run_on_the_directory_raises(tmp_path):
     )
 
 
-@pytest.mark.parametrize("make_path", [str, Path])
-def test_a_remote_path_raises(make_path, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(checkpointer, "Checkpointer", lambda *_: pytest.fail("It was accepted."))
-    with pytest.raises(ValueError, match="must be a local or mounted path"):
-        fit(epochs=1, checkpoint_dir=make_path("gs://bucket/run"))
-    assert not list(tmp_path.iterdir())
-
-
 def test_sigterm_saves_and_then_reaches_the_previous_handler(tmp_path):
     saved_steps = []
     previous = signal.signal(signal.SIGTERM, lambda *_: saved_steps.extend(list_steps(tmp_path)))
@@ -268,6 +338,22 @@ def test_sigterm_saves_and_then_reaches_the_previous_handler(tmp_path):
     assert 14 <= result.steps <= 21
 
 
+def test_sigterm_interrupts_a_blocked_stream(tmp_path):
+    def generate_batches():
+        yield from BATCHES
+        signal.raise_signal(signal.SIGTERM)
+        threading.Event().wait(60)
+        pytest.fail("The read was not interrupted.")
+
+    previous = signal.signal(signal.SIGTERM, lambda *_: None)
+    try:
+        result = fit(generate_batches(), steps=99, checkpoint_dir=tmp_path)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assert (result.stop_reason, list_steps(tmp_path)) == ("sigterm", [str(result.steps)])
+    assert_matches_reference(result, BATCHES[: result.steps])
+
+
 def test_an_exception_saves_the_run(tmp_path):
     with pytest.raises(ZeroDivisionError):
         fit_batches(epochs=9, checkpoint_dir=tmp_path, checkpoint_every=9, eval_fn=lambda _: 1 / 0)
@@ -275,11 +361,15 @@ def test_an_exception_saves_the_run(tmp_path):
 
 
 def test_a_full_disk_raises_by_the_next_save_with_the_result(saved, monkeypatch):
-    def fail_to_write(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
+    write_file = storage.StepStore.write_file
+
+    def fail_to_write(store, name, content):
+        if name.endswith(".json"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write_file(store, name, content)
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space") as caught:
-        patch.setattr(store, "write_durably", fail_to_write)
+        patch.setattr(storage.StepStore, "write_file", fail_to_write)
         fit_batches(epochs=99, checkpoint_dir=saved)
     assert caught.value.result.epochs <= 4
     assert_same_run(caught.value.result, fit_batches(epochs=caught.value.result.epochs))
@@ -287,13 +377,13 @@ def test_a_full_disk_raises_by_the_next_save_with_the_result(saved, monkeypatch)
 
 
 def test_training_continues_during_a_save_without_changing_it(tmp_path, monkeypatch, in_place):
-    has_continued, save_step = threading.Event(), store.StepStore.save_step
+    has_continued, start_save = threading.Event(), storage.StepStore.start_save
 
     def save_after_later_steps(*arguments):
-        assert has_continued.wait(60)
-        save_step(*arguments)
+        assert arguments[1] != 3 or has_continued.wait(60)
+        start_save(*arguments)
 
-    monkeypatch.setattr(store.StepStore, "save_step", save_after_later_steps)
+    monkeypatch.setattr(storage.StepStore, "start_save", save_after_later_steps)
     options = {"checkpoint_dir": tmp_path, "checkpoint_every_steps": 3, "log_every": 1}
     fit(BATCHES, steps=5, callbacks=[lambda step, _: step == 5 and has_continued.set()], **options)
     shutil.rmtree(tmp_path / "fit_checkpoints/5")
@@ -307,4 +397,10 @@ def test_a_save_writes_only_the_new_history(tmp_path):
         fit(epochs=epochs, checkpoint_dir=tmp_path, **options)
         sizes.append(sum(map(len, read_files(tmp_path / f"fit_checkpoints/{epochs}").values())))
     assert sizes[1] < 1.2 * sizes[0]
-    assert (tmp_path / "fit_checkpoints/history.jsonl").read_text().count("99.0]") == 300
+    blocks = sorted(tmp_path.glob("*/history*/*"))
+    assert [path.read_text().count("99.0]") for path in blocks] == [300, 300]
+
+    flip_bit(blocks[0])
+    result = fit(epochs=301, checkpoint_dir=tmp_path, **options)
+    assert_same_run(result, fit(epochs=301, **options))
+    assert blocks[0].read_bytes() == blocks[1].read_bytes()

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import gsgd_optax as gx
-from gsgd_optax.training.dispatch import ChunkRunner
+from gsgd_optax.training.dispatch import Dispatcher
 from tests.training.support import (
     OPTIMIZER,
     X,
@@ -81,15 +81,15 @@ def test_ctrl_c_returns_the_finished_epochs(ctrl_c):
 
 
 def test_ctrl_c_during_a_donating_dispatch_loses_nothing(ctrl_c, in_place, monkeypatch):
-    run_chunk = ChunkRunner.run_chunk
+    start_steps = Dispatcher.start_steps
 
-    def run_and_interrupt(runner, state, monitor, chunk, steps):
-        output = run_chunk(runner, state, monitor, chunk, steps)
+    def run_and_interrupt(dispatcher, state, chunk, steps, last_loss):
+        output = start_steps(dispatcher, state, chunk, steps, last_loss)
         if steps.stop == 3:
             signal.raise_signal(signal.SIGINT)
         return output
 
-    monkeypatch.setattr(ChunkRunner, "run_chunk", run_and_interrupt)
+    monkeypatch.setattr(Dispatcher, "start_steps", run_and_interrupt)
     with pytest.raises(KeyboardInterrupt) as caught:
         fit(BATCHES, steps=9)
     assert_matches_reference(caught.value.result, BATCHES[:3])

@@ -1,6 +1,5 @@
 """`fit` on arrays, against literal loops."""
 
-import logging
 import sys
 
 import chex
@@ -12,7 +11,9 @@ import pytest
 from scipy.optimize import lsq_linear
 
 import gsgd_optax as gx
+from gsgd_optax.training import loop
 from gsgd_optax.training.data import array_source
+from gsgd_optax.training.dispatch import Dispatcher
 from tests.training.support import (
     DATA,
     OPTIMIZER,
@@ -27,6 +28,7 @@ from tests.training.support import (
     fit,
     make_batches,
     make_shuffled_batches,
+    record_compilations,
     run_reference,
 )
 
@@ -63,8 +65,13 @@ def test_each_batch_has_its_true_size_and_the_documented_key():
             {"w": gx.sgd(1.0, policy=gx.policies.cauchy()), "b": optax.polyak_sgd(0.3)},
             {"w": "w", "b": "b"},
         ),
+        optax.contrib.sophia(0.1, b1=0.5, weight_decay=0, gamma=1.0, update_interval=1),
+        optax.chain(
+            optax.clip(100.0),
+            optax.contrib.sam(optax.sgd(0.2), optax.sgd(0.1), opaque_mode=True),
+        ),
     ],
-    ids=["lbfgs", "schedule_free", "policies"],
+    ids=["lbfgs", "schedule_free", "policies", "sophia", "sam"],
 )
 def test_optimizers_receive_the_extra_arguments(optimizer):
     result = fit(optimizer=optimizer, epochs=100, batch_size=25)
@@ -167,12 +174,10 @@ def test_grad_tol_returns_the_first_point_with_a_small_gradient(any_model_size):
 
 
 def test_full_batch_steps_share_dispatches(monkeypatch):
-    dispatches, run_chunk = [], gx.training.dispatch.ChunkRunner.run_chunk
-    monkeypatch.setattr(gx.training.segments, "SEGMENT_SECONDS", 1e6)
+    dispatches, start_steps = [], Dispatcher.start_steps
+    monkeypatch.setattr(loop, "SEGMENT_SECONDS", 1e6)
     monkeypatch.setattr(
-        gx.training.dispatch.ChunkRunner,
-        "run_chunk",
-        lambda *arguments: dispatches.append(None) or run_chunk(*arguments),
+        Dispatcher, "start_steps", lambda *a: dispatches.append(None) or start_steps(*a)
     )
     assert fit(optimizer=optax.sgd(0.01), epochs=5000, grad_tol=1e-3).steps > 500
     assert len(dispatches) < 10
@@ -186,9 +191,20 @@ def test_accumulation_equals_the_large_batch(batch_size, step_size):
 
 def test_equal_computations_compile_once(caplog):
     fit(epochs=1, batch_size=8)
-    with jax.log_compiles(), caplog.at_level(logging.WARNING):
+    with record_compilations(caplog) as names:
         fit((X + 1, Y), loss_fn=lambda *a: compute_loss(*a), epochs=3, batch_size=8, seed=1)
-    assert not [record for record in caplog.records if "Compiling" in record.message]
+    assert not names
+
+
+def test_a_changed_host_callback_is_used():
+    for value in (1.0, 2.0):
+
+        def compute_distance(w, _, value=value):
+            target = jax.pure_callback(lambda: np.float32(value), jax.ShapeDtypeStruct((), "f4"))
+            return (w - target) ** 2 / 2
+
+        arguments = compute_distance, np.zeros(()), np.zeros(1), optax.sgd(1.0)
+        assert gx.fit(*arguments, epochs=1).params == value
 
 
 @pytest.mark.parametrize("make_value", [float, np.array, jnp.array])

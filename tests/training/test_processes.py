@@ -12,6 +12,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
+import gsgd_optax as gx
 from tests.training.support import (
     assert_close,
     assert_same_run,
@@ -33,10 +34,11 @@ def start_worker(**options):
 
 def test_a_run_killed_during_a_save_and_then_corrupted_ends_identically(tmp_path):
     options = {"steps": 20, "log_every": 3, "checkpoint_every_steps": 4, "checkpoint_dir": tmp_path}
-    with start_worker(kill=("os.rename", "fit_checkpoints/12."), **options) as worker:
+    with start_worker(kill=("os.remove", "fit_checkpoints/12.incomplete"), **options) as worker:
         assert worker.wait(300) == -signal.SIGKILL
     directory = tmp_path / "fit_checkpoints"
-    assert sorted(path.name for path in directory.glob("[0-9]")) == ["4", "8"]
+    assert {path.name for path in directory.glob("[0-9]*")} == {"4", "8", "12", "12.incomplete"}
+    assert_close(gx.load_params(tmp_path), run_reference((BATCHES * 2)[:8])[0])
     (directory / "8/state/manifest.ocdbt").write_bytes(b"")
     assert_same_run(fit(BATCHES, **options), fit(BATCHES, steps=20, log_every=3))
     assert sorted(path.name for path in directory.glob("[0-9]*")) == ["16", "20", "8.corrupt"]
@@ -54,5 +56,8 @@ def test_two_processes_train_save_and_resume_like_one(tmp_path):
             worker.kill()
     first, second = (json.loads(re.search(r"weights:(\[\[.*?\]\])", text)[1]) for text in outputs)
     assert first == second
+    verified = [set(json.loads(re.search(r"verified:(\[.*?\])", text)[1])) for text in outputs]
+    assert all(verified)
+    assert set.isdisjoint(*verified)
     references = (run_reference(b) for b in ((BATCHES * 2)[:9], make_shuffled_batches(8, 2)))
     assert_close(np.array(first), np.array([params["w"] for params, *_ in references]))

@@ -1,12 +1,12 @@
 """`fit` on iterables of batches."""
 
 import itertools
-import logging
 import pickle
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 from tests.training.support import (
@@ -19,6 +19,7 @@ from tests.training.support import (
     compute_loss,
     fit,
     make_batches,
+    record_compilations,
     run_reference,
 )
 
@@ -79,13 +80,29 @@ def test_a_source_may_reuse_its_buffers(any_model_size):
     assert_matches_reference(fit(generate_batches(), steps=6), BATCHES[:6])
 
 
-def test_a_shorter_last_batch_costs_one_compilation(caplog):
+@pytest.mark.parametrize("mesh", [None, jax.make_mesh((2,), ("data",))])
+def test_a_further_batch_shape_compiles_only_the_model(mesh, caplog):
     def compute_shifted_loss(params, batch):
         return compute_loss(params, batch) + 0.125
 
-    with jax.log_compiles(), caplog.at_level(logging.WARNING):
-        fit(BATCHES, loss_fn=compute_shifted_loss, steps=40, log_every=3)
-    assert sum("Compiling jit(train_steps)" in record.message for record in caplog.records) == 2
+    batches = [(X[:size], Y[:size]) for size in (8, 8, 2, 5, 8, 2)]
+    with record_compilations(caplog) as names:
+        result = fit(batches, loss_fn=compute_shifted_loss, epochs=3, log_every=4, mesh=mesh)
+    assert (names.count("train_steps"), names.count("evaluate_batch")) == (1, 2)
+    assert_matches_reference(result, batches * 3)
+
+
+def test_a_line_search_evaluates_batches_of_any_shape():
+    options = {"optimizer": optax.chain(optax.sgd(1.0), optax.scale_by_backtracking_linesearch(9))}
+    expected = fit(epochs=2, batch_size=30, shuffle=False, **options)
+    assert_close(fit(make_batches(30), epochs=2, **options).params, expected.params)
+
+
+def test_resume_continues_a_longer_generator_after_the_first_one_ended():
+    part = fit(iter(BATCHES[:3]), steps=6)
+    assert_matches_reference(fit(iter(BATCHES), steps=6, resume=part), BATCHES[:6])
+    part = fit(iter(BATCHES[:3]), epochs=1)
+    assert_matches_reference(fit(iter(BATCHES[:3]), epochs=2, resume=part), BATCHES[:3] * 2)
 
 
 def test_accumulation_weighs_batches_by_their_size():
@@ -104,6 +121,18 @@ def test_torch_data_loader():
     result = fit(torch.utils.data.DataLoader(dataset, batch_size=8), steps=10)
     assert_matches_reference(result, (BATCHES * 2)[:10])
     assert_same_run(fit(dataset, epochs=1, batch_size=8), fit(epochs=1, batch_size=8))
+
+
+def test_set_epoch_reaches_the_sampler_of_a_batch_sampler():
+    data = pytest.importorskip("torch").utils.data
+    dataset = list(zip(X, Y, strict=True))
+    sampler = data.DistributedSampler(dataset, num_replicas=1, rank=0)
+    loader = data.DataLoader(dataset, batch_sampler=data.BatchSampler(sampler, 10, False))
+    result, batches = fit(loader, epochs=2), []
+    for epoch in range(2):
+        sampler.set_epoch(epoch)
+        batches += make_batches(10, (X[list(sampler)], Y[list(sampler)]))
+    assert_matches_reference(result, batches)
 
 
 def test_hugging_face_dataset():

@@ -58,10 +58,10 @@ def test_runs_are_ranked_by_the_final_iterate():
 
 
 def test_a_grid_larger_than_memory_is_split_and_closures_are_read_again(monkeypatch):
-    run_counts, make_runs = [], sweep_module.ParallelRuns
+    run_counts, make_runs = [], sweep_module.train_parallel_runs
     monkeypatch.setattr(sweep_module, "_get_free_bytes", lambda: 3_000_000)
     monkeypatch.setattr(
-        sweep_module, "ParallelRuns", lambda *a: run_counts.append(a[-1]) or make_runs(*a)
+        sweep_module, "train_parallel_runs", lambda *a: run_counts.append(a[4]) or make_runs(*a)
     )
     learning_rates = np.array([0.1, 0.2, 0.3, 0.4, 0.5])
     arguments = lambda w, _: jnp.sum((w - target) ** 2), jnp.zeros(30_000), np.zeros(1), optax.sgd

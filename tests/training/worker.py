@@ -4,13 +4,16 @@ import json
 import os
 import signal
 import sys
+from unittest import mock
 
 import jax
 import numpy as np
 import optax
+import pytest
 from jax.experimental import multihost_utils
 
 import gsgd_optax as gx
+from gsgd_optax.training.checkpoints.storage import StepStore
 from tests.state_import.test_format_2 import ENTRIES
 from tests.training.support import fit, make_batches
 
@@ -48,11 +51,18 @@ def train_in_two_processes(process_index, port, checkpoint_dir):
     jax.distributed.initialize(address, 2, process_index, coordinator_bind_address=address)
     mesh = jax.make_mesh((4,), ("data",))
     local_batches = [tuple(np.split(x, 2)[process_index] for x in batch) for batch in BATCHES]
+    with pytest.raises(ValueError, match="not shared by all processes"):
+        fit(local_batches, steps=4, mesh=mesh, checkpoint_dir=f"{checkpoint_dir}/{process_index}")
     fit(local_batches, steps=4, mesh=mesh, checkpoint_dir=checkpoint_dir)
-    results = [
-        fit(local_batches, steps=9, mesh=mesh, checkpoint_dir=checkpoint_dir),
-        fit(epochs=2, batch_size=8, mesh=mesh),
-    ]
+    verified, compute_checksum = [], StepStore._compute_checksum
+    with mock.patch.object(
+        StepStore, "_compute_checksum", lambda *a: verified.append(a[1]) or compute_checksum(*a)
+    ):
+        fit(local_batches, steps=4, mesh=mesh, checkpoint_dir=checkpoint_dir)
+    print("verified:" + json.dumps(verified))
+    results = [fit(local_batches, steps=9, mesh=mesh, checkpoint_dir=checkpoint_dir)]
+    with mock.patch("gsgd_optax.training.fit.IN_PLACE_BYTES", 0):
+        results.append(fit(epochs=2, batch_size=4, accumulation_steps=2, mesh=mesh))
     check_sharded_migration(mesh)
     print("weights:" + json.dumps([np.asarray(r.params["w"]).tolist() for r in results]))
 

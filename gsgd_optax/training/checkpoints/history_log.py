@@ -1,66 +1,67 @@
-"""The history as an append-only file, so that a save writes only the new rows."""
+"""The history in blocks that are written once, so that a save does not write every row again."""
 
 import json
 import zlib
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-import numpy as np
+from gsgd_optax.training.checkpoints.storage import CorruptCheckpointError, StepStore
+from gsgd_optax.training.history import History
 
-from gsgd_optax.training.checkpoints.store import CorruptCheckpointError, write_durably
-from gsgd_optax.training.history import Columns, History
-
-# All checkpoints share the log, so with one copy a single bad byte would invalidate them all.
-_FILE_NAMES = ("history.jsonl", "history.backup.jsonl")
-
-
-class LogPrefix(NamedTuple):
-    """The part of the log that belongs to a checkpoint."""
-
-    byte_count: int = 0
-    checksum: int = 0
+# All checkpoints share the blocks, so with one copy a single bad byte would invalidate them all.
+_DIRECTORIES = "history", "history.backup"
+# Fewer new rows than this stay in the checkpoint's own metadata, which limits the number of files.
+_MIN_BLOCK_BYTES = 2**14
 
 
 class HistoryLog:
-    """One line of JSON for each save, with the rows that are new in it."""
+    """Each block is the JSON of some rows, by column. `row_count` rows are in blocks."""
 
-    def __init__(self, directory: Path, is_writer: bool) -> None:
-        self._paths, self._is_writer = [directory / name for name in _FILE_NAMES], is_writer
-        self._prefix = LogPrefix()
-        self._restored = b""
-        self.row_count = 0
+    def __init__(self, store: StepStore) -> None:
+        self._store = store
+        self.row_count = self._block_count = self._checksum = 0
+        self._damaged_files: dict[str, bytes] = {}
 
-    def read_history(self, prefix: LogPrefix) -> History:
-        """Return the rows in `prefix`. The next append follows them."""
-        for path in filter(Path.is_file, self._paths):
-            content = path.read_bytes()[: prefix.byte_count]
-            if LogPrefix(len(content), zlib.crc32(content)) == prefix:
-                break
-        else:
+    def read_history(self, entry: dict[str, Any]) -> History:
+        """Return the rows of a checkpoint's `entry`. The next block follows its blocks."""
+        copies = [
+            {
+                f"{x}/{i}.json": self._store.read_file(f"{x}/{i}.json")
+                for i in range(entry["blocks"])
+            }
+            for x in _DIRECTORIES
+        ]
+        intact = [x for x in copies if zlib.crc32(b"".join(x.values())) == entry["checksum"]]
+        if not intact:
             raise CorruptCheckpointError(
-                f"{self._paths[0]} and its backup do not match the checksum"
+                f"{self._store.path}/history and its backup do not match the checksum"
             )
-        history = History()
-        for line in content.splitlines():
-            history.append_rows({name: np.array(x) for name, x in json.loads(line).items()})
-        self._prefix, self._restored = prefix, content
-        self.row_count = history.row_count
-        return history
+        contents = list(intact[0].values())
+        self._damaged_files = {
+            name: content
+            for files in copies
+            for name, content in zip(files, contents, strict=True)
+            if files[name] != content
+        }
+        blocks = list(map(json.loads, contents))
+        self.row_count = sum(len(block["loss"]) for block in blocks)
+        self._block_count, self._checksum = entry["blocks"], entry["checksum"]
+        return History(*blocks, *entry["rows"])
 
-    def append_rows(self, rows: Columns) -> LogPrefix:
-        line = b""
-        if len(rows["loss"]):
-            line = json.dumps({name: x.tolist() for name, x in rows.items()}).encode() + b"\n"
-        for path in self._paths if self._is_writer else ():
-            if self._restored and not (
-                path.is_file() and path.read_bytes().startswith(self._restored)
-            ):
-                write_durably(path, self._restored)
-            write_durably(path, line, self._prefix.byte_count)
-        byte_count, checksum = self._prefix
-        self._prefix, self._restored = (
-            LogPrefix(byte_count + len(line), zlib.crc32(line, checksum)),
-            b"",
-        )
-        self.row_count += len(rows["loss"])
-        return self._prefix
+    def write_rows(self, rows: dict[str, list[Any]]) -> dict[str, Any]:
+        """Store the rows from `row_count` on, repair the copies, and return the new entry."""
+        files, self._damaged_files = self._damaged_files, {}
+        content = json.dumps(rows).encode()
+        is_block = len(content) >= _MIN_BLOCK_BYTES
+        if is_block:
+            files |= {f"{x}/{self._block_count}.json": content for x in _DIRECTORIES}
+            self.row_count += len(rows["loss"])
+            self._block_count += 1
+            self._checksum = zlib.crc32(content, self._checksum)
+        if self._store.is_primary:
+            for name, content in files.items():
+                self._store.write_file(name, content)
+        return {
+            "blocks": self._block_count,
+            "checksum": self._checksum,
+            "rows": [rows] * (not is_block),
+        }

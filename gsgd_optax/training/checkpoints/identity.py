@@ -1,103 +1,121 @@
-"""Detection of a checkpoint that another data set, loss or optimizer produced."""
+"""Recognizing whether a checkpoint is of the same data, frozen arrays, loss and optimizer."""
 
-import dataclasses
 import functools
 import importlib.metadata
-import zlib
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
-from gsgd_optax.training import fingerprint, optimizer_state
-from gsgd_optax.training.data.stream_source import StreamSource
+from gsgd_optax.core import trees
+from gsgd_optax.core.trees import Tree
+from gsgd_optax.precision.master_weights import master_weights
+from gsgd_optax.training import optimizer_state, probes, run_state, sharding
+from gsgd_optax.training.checkpoints.reading import Checkpoint, parse_type
+from gsgd_optax.training.compilation import CompiledFunction
+from gsgd_optax.training.data.checksum import compute_checksum
 from gsgd_optax.training.model import Variables
-from gsgd_optax.training.task import Task, trace_loss
+from gsgd_optax.training.task import Task
 
-_DESCRIPTIONS = {
+DESCRIPTIONS = {
     "data": "the values of data differ",
     "frozen_params": "the arrays of params that are not trained differ",
     "loss": "loss_fn, or a value that it closes over, differs",
-    "optimizer": "the optimizer's update rule differs",
+    "optimizer": "the optimizer or its hyperparameters differ",
 }
+_MAX_STORED_BATCH_BYTES = 4 * 2**20
+_NOISE_SCALES = np.array([0, 0.01], np.float32)
 
 
-@dataclasses.dataclass
 class RunIdentity:
-    """Fingerprints of what a call trains. The values of hyperparameters are not part of them."""
+    """What a checkpoint records about the call that wrote it.
 
-    task: Task
-    variables_type: Variables
-    optimizer: Any
-    allow_changes: Collection[str]
+    Attributes:
+        stored_batch: The arrays of the first batch by name, unless it is too large to store.
+    """
 
-    def __post_init__(self) -> None:
-        if isinstance(self.allow_changes, str) or not set(self.allow_changes) <= set(_DESCRIPTIONS):
+    def __init__(self, task: Task, optimizer: Any, allow_changes: Collection[str]) -> None:
+        if isinstance(allow_changes, str) or not set(allow_changes) <= set(DESCRIPTIONS):
             raise ValueError(
-                f"allow_changes must be a list of names from {list(_DESCRIPTIONS)}, got "
-                f"{self.allow_changes!r}"
+                f"allow_changes must be a list of names from {list(DESCRIPTIONS)}, got "
+                f"{allow_changes!r}"
             )
-        labels = optimizer_state.label_updates(
-            self.optimizer, self.variables_type.weights, fingerprint.CONSTANT
-        )
-        shapes = [list(x.shape) for x in jax.tree.leaves(self.task.source.get_batch_type())]
-        self.fingerprints = {
-            "data": self.task.source.compute_checksum(),
-            "frozen_params": fingerprint.compute_checksum(
-                self.task.frozen, fingerprint.CONSTANT_SAMPLE_BYTES
-            ),
-            "loss": self._fingerprint_loss(shapes),
-            "optimizer": fingerprint.combine_labels(*jax.tree.leaves(labels)),
-            "batch_shapes": shapes,
+        self._task, self._optimizer, self._allow_changes = task, optimizer, allow_changes
+        self._probe_loss = probes.make_loss_probe(task)
+        (self._batch,) = task.source.get_first_batches(1)
+        is_small = sharding.count_bytes(self._batch) <= _MAX_STORED_BATCH_BYTES
+        self.stored_batch = run_state.name_arrays({"batch": self._batch}) if is_small else {}
+
+    @functools.cached_property
+    def _fingerprints(self) -> dict[str, Any]:
+        return {
+            "data": self._task.source.compute_checksum(),
+            "frozen_params": compute_checksum(self._task.frozen),
+            "optimizer": _hash_optimizer(self._optimizer, self._task.variables_type.weights),
+            "batch": compute_checksum(self._batch),
+            "batch_types": run_state.describe_arrays(self.stored_batch),
             "libraries": _describe_libraries(),
-            "source_code": _fingerprint_source_code(),
+            "devices": [jax.default_backend(), self._task.mesh and self._task.mesh.size],
         }
 
-    def check_matches(self, stored: dict[str, Any], directory: Path) -> None:
-        passed = dict(self.fingerprints)
-        if stored["batch_shapes"] != passed["batch_shapes"]:  # As when batches are padded.
-            passed["loss"] = self._fingerprint_loss(stored["batch_shapes"])
-        ignored = set(self.allow_changes)
-        # Another version may trace the same function to other operations.
-        if stored["libraries"] != passed["libraries"]:
-            ignored |= {"loss", "optimizer"}
-        if stored["source_code"] != passed["source_code"]:
-            ignored.add("optimizer")
-        changed = [n for n in _DESCRIPTIONS if n not in ignored and stored[n] != passed[n]]
-        source = self.task.source
-        if "data" in changed and isinstance(source, StreamSource) and not source.is_reproducible():
-            changed.remove("data")
-        if changed:
-            causes = "; ".join(_DESCRIPTIONS[name] for name in changed)
-            raise ValueError(
-                f"Checkpoint mismatch in {directory}: {causes}. "
-                f"Choose another checkpoint_dir, or pass allow_changes={changed} to continue from "
-                "the stored weights."
-            )
+    def describe_run(self, variables: Variables) -> dict[str, Any]:
+        return self._fingerprints | {"loss": self._compute_losses(variables, self._batch).tolist()}
 
-    def _fingerprint_loss(self, shapes: list[list[int]]) -> str | None:
-        leaves, structure = jax.tree.flatten(self.task.source.get_batch_type())
-        if list(map(len, shapes)) != [x.ndim for x in leaves]:
-            return None
-        types = [
-            jax.ShapeDtypeStruct(shape, x.dtype) for shape, x in zip(shapes, leaves, strict=True)
-        ]
-        batch_type = jax.tree.unflatten(structure, types)
-        jaxpr = trace_loss(self.task.model, self.variables_type, self.task.frozen, batch_type)
-        inputs = [f"input {index}" for index in range(len(jaxpr.in_avals))]
-        return fingerprint.label_outputs(jaxpr, inputs, uses_constants=True)[0]
+    def find_changes(self, checkpoint: Checkpoint, variables: Variables) -> dict[str, bool]:
+        """For each name in `DESCRIPTIONS` that differs, return whether `allow_changes` has it."""
+        stored, passed = checkpoint.metadata["fingerprints"], self._fingerprints
+        names = ["data", "frozen_params"]
+        # Another version may lower the same optimizer to another program.
+        names += ["optimizer"] * (stored.get("libraries") == passed["libraries"])
+        changes = [name for name in names if stored.get(name, passed[name]) != passed[name]]
+        if "loss" in stored and not self._has_same_loss(checkpoint, variables, changes):
+            changes.append("loss")
+        return {name: name in self._allow_changes for name in changes}
+
+    def _has_same_loss(self, checkpoint: Checkpoint, variables: Variables, changes: Any) -> bool:
+        """Compare the loss at the stored weights, on the batch that the stored run evaluated."""
+        stored, passed, batch = checkpoint.metadata["fingerprints"], self._fingerprints, self._batch
+        if "frozen_params" in changes:
+            return True  # They change the loss, so nothing can be concluded about loss_fn.
+        if any(stored[name] != passed[name] for name in ("batch", "batch_types")):
+            if not stored["batch_types"]:
+                return True
+            if stored["batch_types"].keys() != run_state.name_arrays({"batch": batch}).keys():
+                return False
+            arrays = checkpoint.read_arrays(
+                {n: parse_type(x) for n, x in stored["batch_types"].items()}
+            )
+            batch = trees.flatten(batch)[1].unflatten(arrays.values())
+            batch = sharding.put_on_mesh(self._task.mesh, batch)
+        # Other kernels round differently, which 16-bit arithmetic amplifies.
+        is_exact = all(stored[name] == passed[name] for name in ("libraries", "devices"))
+        tolerance = 1e-4 if is_exact and jax.default_backend() == "cpu" else 1e-2
+        expected = np.array(stored["loss"])
+        floor = tolerance * 1e-2 * np.max(abs(expected), initial=0, where=np.isfinite(expected))
+        losses = self._compute_losses(variables, batch)
+        return np.allclose(losses, expected, tolerance, floor, equal_nan=True)
+
+    def _compute_losses(self, variables: Variables, batch: Tree) -> np.ndarray:
+        return np.array([float(self._probe_loss(variables, batch, x)[0]) for x in _NOISE_SCALES])
+
+
+def _hash_optimizer(optimizer: Any, weights_type: Tree) -> str:
+    """Its updates would not do: a schedule is often 0 at both the first and the last step."""
+
+    def compute_first_updates(weights: Tree, grads: Tree) -> Any:
+        opt_state = master_weights(optimizer).init(weights)
+        return optimizer_state.compute_probe_updates(optimizer, weights, grads, opt_state)
+
+    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), weights_type)
+    with jax.set_mesh(None):
+        function = CompiledFunction("optimizer", compute_first_updates, None)
+        program, constants, *_ = function.lower(types, types)
+    return f"{program.digest} {compute_checksum(constants)}"
 
 
 @functools.cache
 def _describe_libraries() -> list[str]:
-    names = ("jax", "optax", "flax", "equinox")
+    names = "jax", "optax", "flax", "equinox", "gsgd-optax"
     installed = (found for name in names for found in importlib.metadata.distributions(name=name))
     return [jax.default_backend(), *(f"{found.name} {found.version}" for found in installed)]
-
-
-@functools.cache
-def _fingerprint_source_code() -> int:
-    """A checkout keeps its version number while its optimizers' code changes."""
-    files = sorted(Path(__file__).parents[2].rglob("*.py"))
-    return zlib.crc32(b"".join(file.read_bytes() for file in files))

@@ -1,6 +1,6 @@
 """Batches from a pytree of arrays, in a new permutation each epoch."""
 
-import functools
+import operator
 from typing import Any
 
 import jax
@@ -11,8 +11,8 @@ from gsgd_optax.core import trees
 from gsgd_optax.core.trees import Tree
 from gsgd_optax.training import sharding
 from gsgd_optax.training.data import conversion
+from gsgd_optax.training.data.checksum import DATA_SAMPLE_BYTES, compute_checksum
 from gsgd_optax.training.data.chunk import BatchChunk, BatchSource, DeviceBatches, Position
-from gsgd_optax.training.fingerprint import DATA_SAMPLE_BYTES, compute_checksum
 
 # NumPy data up to this size is copied to the device once. More is transferred in chunks this size.
 TRANSFER_BYTES = 32 * 2**20
@@ -67,6 +67,16 @@ class ArraySource(BatchSource):
 
         return jax.tree.map(get_leaf_type, self._arrays)
 
+    def get_first_batches(self, max_count: int) -> list[Tree]:
+        size = self._microbatch_size
+        if size == self._size:
+            return [self._arrays]
+        order = self._get_permutation(0)[0] if self.epoch_length > 1 else np.arange(self._size)
+        rows = order[: len(order) // size * size].reshape(-1, size)[:max_count]
+        if self._is_resident:
+            return [jax.tree.map(operator.itemgetter(indices), self._arrays) for indices in rows]
+        return [self._transfer_samples(indices) for indices in rows]
+
     def compute_checksum(self) -> int:
         return compute_checksum(self._arrays, DATA_SAMPLE_BYTES)
 
@@ -77,17 +87,14 @@ class ArraySource(BatchSource):
             count = min(count, preferred_count)
         count = position.round_to_epoch_end(count, self.epoch_length)
         last_batch_size = self._size % self._step_size
-        ends_epoch = (position.epoch_step + 1 + np.arange(count)) % self.epoch_length == 0
-        sample_counts = np.where(ends_epoch, last_batch_size or self._step_size, self._step_size)
 
         batches: Tree = None  # The mean over a full batch does not depend on the order.
         if self.epoch_length > 1:
             batches = self._get_indices(position, count, capacity or 1)
             if capacity is None:
-                batches = batches[0, : sample_counts[0]]
+                batches = batches[0, : self._size - position.epoch_step * self._step_size]
             if not self._is_resident:
-                transfer = functools.partial(self._transfer_samples, batches)
-                batches = jax.tree.map_with_path(transfer, self._arrays)
+                batches = self._transfer_samples(batches)
         arrays = DeviceBatches(
             batches,
             self._arrays if self._is_resident else None,
@@ -95,7 +102,7 @@ class ArraySource(BatchSource):
             0 if capacity is None else last_batch_size,
             self._microbatch_size if self._microbatch_size < self._step_size else None,
         )
-        return BatchChunk(position, self.epoch_length, sample_counts, arrays)
+        return BatchChunk(position, position.step + count, self.epoch_length, arrays)
 
     def _get_capacity(self) -> int | None:
         if self.max_capacity is None or self.epoch_length == 1:
@@ -131,16 +138,20 @@ class ArraySource(BatchSource):
             return sharding.put_on_mesh(self._mesh, x)
         return sharding.replicate_host_array(self._mesh, _cast_leaf(keys, x))
 
-    def _transfer_samples(self, indices: np.ndarray, keys: Any, x: np.ndarray) -> jax.Array:
+    def _transfer_samples(self, indices: np.ndarray) -> Tree:
         """Gather `x[indices]`. Each process reads only the samples that its devices hold."""
-        if self._mesh is None:
-            return jax.device_put(_cast_leaf(keys, x[indices]))
-        shape = indices.shape + x.shape[1:]
-        return jax.make_array_from_callback(
-            shape,
-            sharding.get_batch_sharding(self._mesh, shape, indices.ndim - 1),
-            lambda shard: _cast_leaf(keys, x[indices[(shard or ())[: indices.ndim]]]),
-        )
+
+        def transfer_leaf(keys: Any, x: np.ndarray) -> jax.Array:
+            if self._mesh is None:
+                return jax.device_put(_cast_leaf(keys, x[indices]))
+            shape = indices.shape + x.shape[1:]
+            return jax.make_array_from_callback(
+                shape,
+                sharding.get_batch_sharding(self._mesh, shape, indices.ndim - 1),
+                lambda shard: _cast_leaf(keys, x[indices[(shard or ())[: indices.ndim]]]),
+            )
+
+        return jax.tree.map_with_path(transfer_leaf, self._arrays)
 
 
 def _convert_leaf(keys: Any, leaf: Any) -> Any:

@@ -2,11 +2,10 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from gsgd_optax.core.trees import Tree
 
@@ -36,11 +35,9 @@ class Microbatches(NamedTuple):
     groups: tuple[Tree, ...]
 
 
-def count_samples(batch: Tree, axis: int = 0) -> int:
-    """Return the length of `axis` in the first array that has it."""
-    if isinstance(batch, Microbatches):
-        return sum(count_samples(group) * count_samples(group, 1) for group in batch.groups)
-    return next((x.shape[axis] for x in jax.tree.leaves(batch) if x.ndim > axis), 1)
+def count_samples(batch: Tree) -> int:
+    """Return the length of the first array that is not a scalar."""
+    return next((x.shape[0] for x in jax.tree.leaves(batch) if x.ndim), 1)
 
 
 def _make_static_field(default: Any) -> Any:
@@ -67,7 +64,7 @@ class DeviceBatches:
     last_batch_size: int = _make_static_field(0)
     microbatch_size: int | None = _make_static_field(None)
 
-    def call_on_batch(self, function: Callable[[Tree], Any], offset: Any, ends_epoch: Any) -> Any:
+    def call_on_batch(self, offset: Any, ends_epoch: Any, function: Callable[[Tree], Any]) -> Any:
         """Return `function(batch)`. Only `function` is compiled again for a short last batch."""
         selected = self.batches
         if self.capacity is not None:
@@ -101,16 +98,13 @@ def _split_batch(batch: Tree, size: int) -> Microbatches:
 
 
 class BatchChunk(NamedTuple):
-    """Consecutive steps from `start`, with the number of samples in each."""
+    """The steps from `start` to `end_step`. `has_first_shape` refers to a stream's first step."""
 
     start: Position
+    end_step: int
     epoch_length: int
-    sample_counts: np.ndarray
     arrays: DeviceBatches
-
-    @property
-    def end_step(self) -> int:
-        return self.start.step + len(self.sample_counts)
+    has_first_shape: bool = True
 
     def get_position(self, step: int) -> Position:
         return self.start.advance(step - self.start.step, self.epoch_length)
@@ -123,11 +117,15 @@ class BatchSource(abc.ABC):
         epoch_length: The steps in an epoch, or None if that is not known in advance.
         settings: The arguments that determine the order of the batches.
         max_capacity: The most steps in a chunk, or None to dispatch each step by itself.
+        iterator: The user's iterator if the data can be read only once, else None.
+        step_limit: The step at which the run ends. `iterator` is not read beyond it.
     """
 
     epoch_length: int | None = None
     settings: dict[str, Any]
     max_capacity: int | None = None
+    iterator: Iterator[Any] | None = None
+    step_limit: int | None = None
     _chunk: BatchChunk | None = None
 
     def get_chunk(self, position: Position, preferred_count: int) -> BatchChunk | None:
@@ -145,9 +143,25 @@ class BatchSource(abc.ABC):
         """Start the transfer of the chunk at `position`. Return whether the data continues."""
         return self.get_chunk(position, preferred_count) is not None
 
+    def seek(self, position: Position, state: Any, exhausted_length: int = 0) -> Position:
+        """Prepare to continue a run, and return the position at which it continues."""
+        return position
+
+    def get_iterator_state(self, position: Position) -> Any:
+        """Return the `state` for a later `seek` to `position`."""
+        return None
+
+    def is_reproducible(self) -> bool:
+        """Whether the same data has the same checksum when it is opened again."""
+        return True
+
     @abc.abstractmethod
     def get_batch_type(self) -> Tree:
         """Return the shapes and dtypes of a batch that `loss_fn` will receive."""
+
+    @abc.abstractmethod
+    def get_first_batches(self, max_count: int) -> list[Tree]:
+        """Return some batches of the first step on the devices, each of `get_batch_type`."""
 
     @abc.abstractmethod
     def compute_checksum(self) -> int:

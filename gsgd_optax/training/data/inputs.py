@@ -23,15 +23,21 @@ _MIN_ITEM_COUNT = 8
 
 def open_source(
     data: Any,
-    trace_loss: Callable[[Tree], Any],
-    *,
     batch_size: int | None,
     accumulation_steps: int,
     shuffle: bool,
     seed: int,
     mesh: Mesh | None,
+    live_source: BatchSource | None,
+    trace_loss: Callable[[Tree], Any],
 ) -> BatchSource:
-    """Return the source for `data`. `trace_loss(batch_type)` tells how to read a DataFrame."""
+    """Return the source for `data`, which is `live_source` if that has been reading it.
+
+    `trace_loss(batch_type)` tells how to read a DataFrame.
+    """
+    settings = {"seed": seed, "accumulation_steps": accumulation_steps}
+    if live_source and live_source.iterator is data and live_source.settings == settings:
+        return live_source
     check_count(0, seed=seed)
     if seed >= 2**32:
         raise ValueError(f"seed must be below 2**32, got {seed}")
@@ -131,7 +137,9 @@ def _check_batch_list(data: Any, batch_size: int | None) -> None:
 
 
 def _iterate_batches(data: Any, epoch: int) -> Iterator[Any]:
-    for owner in (data, getattr(data, "sampler", None)):
+    batch_sampler = getattr(data, "batch_sampler", None)
+    samplers = (getattr(owner, "sampler", None) for owner in (data, batch_sampler))
+    for owner in {id(x): x for x in (data, batch_sampler, *samplers)}.values():
         if owner is not None and hasattr(owner, "set_epoch"):
             owner.set_epoch(epoch)
     return iter(data)

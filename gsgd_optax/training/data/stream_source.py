@@ -1,6 +1,7 @@
 """Batches from an iterable, stacked into chunks and transferred ahead of their use."""
 
 import itertools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from gsgd_optax.core import trees
 from gsgd_optax.core.trees import Tree
 from gsgd_optax.training import sharding
 from gsgd_optax.training.data.batch_reader import BatchReader, HostBatch, IteratorState
+from gsgd_optax.training.data.checksum import DATA_SAMPLE_BYTES, compute_checksum
 from gsgd_optax.training.data.chunk import (
     UNKNOWN_EPOCH_LENGTH,
     BatchChunk,
@@ -22,7 +24,6 @@ from gsgd_optax.training.data.chunk import (
     Position,
     count_samples,
 )
-from gsgd_optax.training.fingerprint import DATA_SAMPLE_BYTES, compute_checksum
 
 # Above these sizes, stacking batches costs more than the dispatches that it saves.
 _MAX_CHUNK_BYTES = 2**20
@@ -30,16 +31,7 @@ _MAX_CHUNK_STEP_COUNT = 64
 
 
 class StreamSource(BatchSource):
-    """An iterable of batches. One pass over it is an epoch.
-
-    Attributes:
-        iterator: The user's iterator if it can be read only once, else None.
-        step_limit: The step at which the run ends. `iterator` is not read beyond it.
-        is_exhausted: Whether a restored run had already read `iterator` to its end.
-    """
-
-    step_limit: int | None = None
-    is_exhausted = False
+    """An iterable of batches. One pass over it is an epoch."""
 
     def __init__(
         self,
@@ -55,47 +47,63 @@ class StreamSource(BatchSource):
         self._accumulation_steps, self._mesh = accumulation_steps, mesh
         self.settings = settings | {"accumulation_steps": accumulation_steps}
         self._reader = BatchReader(make_iterator)
-        first_batch = self._reader.peek_batch()
-        if first_batch is None:
+        self._next_step: HostBatch | None = None
+        self._error: Exception | None = None
+        first_step = self._peek_step()
+        if first_step is None:
             raise ValueError(
                 "data yielded no batch. A generator can be read only once: create a new one."
             )
-        self._first_batch = first_batch
-        self._next_step_batch: HostBatch | None = None
-        self._error: Exception | None = None
+        self._first_step, self._first_checksum = first_step, self._compute_checksum(first_step)
 
     def get_batch_type(self) -> Tree:
         def get_leaf_type(x: Any) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(self._get_global_shape(x, 0), x.dtype)
 
-        return jax.tree.map(get_leaf_type, self._first_batch.unflatten())
+        return jax.tree.map(get_leaf_type, self._list_batches(self._first_step, 1)[0])
+
+    def get_first_batches(self, max_count: int) -> list[Tree]:
+        return self._transfer_arrays(self._list_batches(self._first_step, max_count), 0)
+
+    def get_first_step(self) -> DeviceBatches:
+        return self._stack_steps([self._first_step], self._get_capacity())
 
     def compute_checksum(self) -> int:
-        if self._samples is not None:
-            return compute_checksum(self._samples, DATA_SAMPLE_BYTES)
-        return self._compute_batch_checksum(self._first_batch)
+        if self._samples is None:
+            return self._first_checksum
+        return compute_checksum(self._samples, DATA_SAMPLE_BYTES)
 
     def is_reproducible(self) -> bool:
-        """Whether a second pass has the same checksum. An iterator is assumed to."""
+        """An iterator cannot be read again, so it is assumed to be."""
         if self.iterator is not None or self._samples is not None:
             return True
-        self._reader.start_epoch(0)
-        return self._compute_batch_checksum(self._reader.peek_batch()) == self.compute_checksum()
+        self.restart()
+        first_step = self._peek_step()
+        return first_step is not None and self._compute_checksum(first_step) == self._first_checksum
 
     def get_iterator_state(self, position: Position) -> IteratorState | None:
         if sharding.is_multi_process(self._mesh):
             return None  # Each process has its own state, and only one writes the metadata.
-        return self._reader.find_state(position.epoch, self._count_batches(position))
+        return self._reader.find_state(
+            position.epoch, position.epoch_step * self._accumulation_steps
+        )
 
-    def seek(self, position: Position, state: IteratorState | None) -> None:
-        self._chunk = self._next_step_batch = None
+    def seek(self, position: Position, state: Any, exhausted_length: int = 0) -> Position:
+        """If an iterator ended after `exhausted_length` steps, a longer one continues its epoch."""
+        if self.iterator is not None and exhausted_length and position.epoch_step == 0:
+            earlier = self.seek(Position(position.step, position.epoch - 1, exhausted_length), None)
+            return earlier if self._peek_step() else position
         if self.iterator is not None:
             self._reader.epoch = position.epoch
-        self._reader.seek(position.epoch, self._count_batches(position), state)
+        elif position.epoch != self._reader.epoch:
+            self._start_epoch(position.epoch)
+        if self._reader.restore_state(state) or position.epoch_step:
+            self._next_step = None
+            self._reader.skip_to(position.epoch_step * self._accumulation_steps)
+        return position
 
     def restart(self) -> None:
-        self._chunk = self._next_step_batch = None
-        self._reader.start_epoch(0)
+        self._start_epoch(0)
 
     def prefetch_chunk(self, position: Position, preferred_count: int) -> bool:
         try:
@@ -104,54 +112,64 @@ class StreamSource(BatchSource):
             self._error = error
             return True
 
-    def _count_batches(self, position: Position) -> int:
-        return position.epoch_step * self._accumulation_steps
+    def _start_epoch(self, epoch: int) -> None:
+        self._chunk = self._next_step = None
+        self._reader.start_epoch(epoch)
 
-    def _compute_batch_checksum(self, batch: HostBatch | None) -> int:
-        checksum = compute_checksum(batch and batch.leaves, _MAX_CHUNK_BYTES)
+    def _list_batches(self, step: HostBatch, max_count: int) -> list[Tree]:
+        batch = step.unflatten()
+        if not isinstance(batch, Microbatches):
+            return [batch]
+        indices = range(min(max_count, count_samples(batch.groups[0])))
+        return [jax.tree.map(operator.itemgetter(i), batch.groups[0]) for i in indices]
+
+    def _compute_checksum(self, step: HostBatch) -> int:
+        checksum = compute_checksum(self._list_batches(step, 1))
         return sharding.compute_max_over_processes(self._mesh, [checksum])[0]
 
     def _read_chunk(self, position: Position, preferred_count: int) -> BatchChunk | None:
         if self._error is not None:
             error, self._error = self._error, None
             raise error
-        if self.is_exhausted:
-            return None
         if position.epoch != self._reader.epoch:
-            self._reader.start_epoch(position.epoch)
-        first = self._peek_step_batch()
-        if first is None:
+            self._start_epoch(position.epoch)
+        step = self._peek_step()
+        if step is None:
             if position.epoch_step == 0 or self.iterator is not None:
                 return None
             return self._read_chunk(Position(position.step, position.epoch + 1), preferred_count)
 
-        self._reader.record_state()
-        capacity, epoch_length = self._get_capacity(first), UNKNOWN_EPOCH_LENGTH
-        batches: list[HostBatch] = []
-        batch: HostBatch | None = first
+        signature, epoch_length = step.signature, UNKNOWN_EPOCH_LENGTH
+        has_first_shape = signature == self._first_step.signature
+        capacity = self._get_capacity() if has_first_shape else None
+        max_count = min(capacity or 1, preferred_count)
+        steps: list[HostBatch] = []
+        final_count = self.iterator is not None and (self.step_limit or 0) - position.step
         try:
-            while batch is not None and batch.signature == first.signature:
-                batches.append(batch)
-                self._next_step_batch = None
-                if self.iterator is not None and position.step + len(batches) == self.step_limit:
+            # One step more is read, to find out whether the epoch ends with this chunk.
+            while step is not None and step.signature == signature and len(steps) < max_count:
+                steps.append(step)
+                self._next_step = None
+                if len(steps) in (max_count, final_count):
+                    self._reader.record_state()
+                if len(steps) == final_count:
                     break
-                batch = self._peek_step_batch()
-                if len(batches) == min(capacity or 1, preferred_count):
-                    break
-            if batch is None:
-                epoch_length = position.epoch_step + len(batches)
+                step = self._peek_step()
+            if step is None:
+                epoch_length = position.epoch_step + len(steps)
         except Exception as error:  # It is raised after the batches already read are trained on.
             self._error = error
-        sample_counts = np.full(len(batches), count_samples(first.unflatten()))
-        arrays = DeviceBatches(self._transfer_batches(batches, capacity), capacity=capacity)
-        return BatchChunk(position, epoch_length, sample_counts, arrays)
+        arrays = self._stack_steps(steps, capacity)
+        return BatchChunk(
+            position, position.step + len(steps), epoch_length, arrays, has_first_shape
+        )
 
-    def _peek_step_batch(self) -> HostBatch | None:
-        if self._next_step_batch is None:
+    def _peek_step(self) -> HostBatch | None:
+        if self._next_step is None:
             is_accumulated = self._accumulation_steps > 1
             read = self._read_microbatches if is_accumulated else self._reader.read_batch
-            self._next_step_batch = read()
-        return self._next_step_batch
+            self._next_step = read()
+        return self._next_step
 
     def _read_microbatches(self) -> HostBatch | None:
         batches = itertools.islice(iter(self._reader.read_batch, None), self._accumulation_steps)
@@ -162,25 +180,28 @@ class StreamSource(BatchSource):
         leaves, structure = trees.flatten(Microbatches(groups))
         return HostBatch.from_leaves(structure, leaves) if groups else None
 
-    def _get_capacity(self, batch: HostBatch) -> int | None:
-        if self.max_capacity is None or not all(map(_is_in_host_memory, batch.leaves)):
+    def _get_capacity(self) -> int | None:
+        leaves = self._first_step.leaves
+        if self.max_capacity is None or not all(map(_is_in_host_memory, leaves)):
             return None
-        step_count = _MAX_CHUNK_BYTES // max(1, sharding.count_bytes(batch.leaves))
+        step_count = _MAX_CHUNK_BYTES // max(1, sharding.count_bytes(leaves))
         capacity = min(step_count, _MAX_CHUNK_STEP_COUNT, self.max_capacity)
         return capacity if capacity > 1 else None
 
-    def _transfer_batches(self, batches: list[HostBatch], capacity: int | None) -> Tree:
-        leaves = batches[0].leaves
+    def _stack_steps(self, steps: list[HostBatch], capacity: int | None) -> DeviceBatches:
+        leaves = steps[0].leaves
         if capacity is not None:
             leaves = [np.zeros((capacity, *x.shape), x.dtype) for x in leaves]
             for index, stacked in enumerate(leaves):
-                stacked[: len(batches)] = [batch.leaves[index] for batch in batches]
-        if self._mesh is None:
-            leaves = jax.device_put(leaves)
-        else:
-            sample_axis = (capacity is not None) + (self._accumulation_steps > 1)
-            leaves = [self._shard_array(self._mesh, x, sample_axis) for x in leaves]
-        return batches[0].signature[0].unflatten(leaves)
+                stacked[: len(steps)] = [step.leaves[index] for step in steps]
+        sample_axis = (capacity is not None) + (self._accumulation_steps > 1)
+        batches = steps[0].signature[0].unflatten(self._transfer_arrays(leaves, sample_axis))
+        return DeviceBatches(batches, capacity=capacity)
+
+    def _transfer_arrays(self, tree: Tree, sample_axis: int) -> Tree:
+        if (mesh := self._mesh) is None:
+            return jax.device_put(tree)
+        return jax.tree.map(lambda x: self._shard_array(mesh, x, sample_axis), tree)
 
     def _get_global_shape(self, x: Any, axis: int) -> tuple[int, ...]:
         """With several processes, each yields its own part of the samples."""
