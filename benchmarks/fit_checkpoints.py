@@ -15,6 +15,7 @@ import gsgd_optax as gx
 from benchmarks.fit_models import LEARNING_RATE, compute_mlp_loss, make_data, make_mlp_params
 from benchmarks.timing import format_ratio, format_table, measure_seconds, publish_result
 from gsgd_optax.training.checkpoints.checkpointer import Checkpointer
+from gsgd_optax.training.checkpoints.storage import StepStore
 
 KILL_COUNT = 20
 KILLED_RUN_STEP_COUNT = 12_000
@@ -22,25 +23,25 @@ KILLED_RUN_STEP_COUNT = 12_000
 
 def measure_saves(widths, epochs, checkpoint_every, eval_fn=None):
     """For each save: the stall, the time to copy the state to the host, and the whole write."""
-    samples, save = [], Checkpointer.save
+    samples, save = [], Checkpointer.save_run
 
-    def measure_save(checkpointer, run):
+    def measure_save(checkpointer, run, final_run):
         leaves = jax.block_until_ready(jax.tree.leaves(run.train_state))
         copy_seconds = measure_seconds(lambda: [np.array(x) for x in leaves])
-        stall_seconds = measure_seconds(lambda: save(checkpointer, run))
+        stall_seconds = measure_seconds(lambda: save(checkpointer, run, final_run))
         samples.append(
             (stall_seconds, copy_seconds, measure_seconds(checkpointer.wait_until_saved))
         )
 
     problem = compute_mlp_loss, make_mlp_params(widths), make_data(32), gx.adam(LEARNING_RATE)
-    Checkpointer.save = measure_save
+    Checkpointer.save_run = measure_save
     try:
         with tempfile.TemporaryDirectory() as directory:
             options = {"checkpoint_dir": directory, "checkpoint_every": checkpoint_every}
             gx.fit(*problem, epochs=epochs, eval_fn=eval_fn, **options)
     finally:
-        Checkpointer.save = save
-    return np.array(samples[:-1])  # The last call has nothing new to save.
+        Checkpointer.save_run = save
+    return np.array(samples)
 
 
 def benchmark_checkpoint_cost():
@@ -83,13 +84,11 @@ def train_killed_run(checkpoint_dir, callbacks=()):
 
 def corrupt_newest_checkpoint(directory, rng):
     """Flip a bit in, truncate or delete one file if there are two checkpoints, and say so."""
-    steps = sorted(
-        (p for p in directory.glob("*/*") if p.name.isdigit()), key=lambda p: int(p.name)
-    )
+    steps = [directory / "fit_checkpoints" / str(x) for x in StepStore(directory).list_steps()]
     if len(steps) < 2:
         return False
-    files = [p for p in (steps[-1] / "state").rglob("*") if p.is_file() and p.stat().st_size]
-    path = rng.choice([*sorted(files), steps[-1].parent / "history.jsonl"])
+    files = [p for p in (steps[0] / "state").rglob("*") if p.is_file() and p.stat().st_size]
+    path = rng.choice([*sorted(files), *sorted(directory.glob("*/history/0.json"))])
     content, damage = bytearray(path.read_bytes()), rng.choice(["flip", "truncate", "delete"])
     index = rng.randrange(len(content))
     content[index] ^= 1 << rng.randrange(8)

@@ -64,7 +64,7 @@ class CompiledFunction:
         # Without its unused arguments, the text would not say which arguments the program reads.
         jitted = jax.jit(evaluate_jaxpr, donate_argnums=0, keep_unused=True)
         text = jitted.lower(leaves[:count], leaves[count:], constants).as_text()
-        program = Program(hashlib.sha256(text.encode()).hexdigest(), jitted)
+        program = Program(hashlib.sha256(f"{closed.in_avals}{text}".encode()).hexdigest(), jitted)
         # The text refers to a Python callback only by its index.
         if "_callback" not in text and "host_transfer" not in text:
             program = _get_cached_program(program)

@@ -15,7 +15,6 @@ from gsgd_optax.core.trees import Tree
 from gsgd_optax.core.validation import as_optimizer, check_nonnegative
 from gsgd_optax.training import callbacks as built_in
 from gsgd_optax.training import probes, sharding, start
-from gsgd_optax.training.data.inputs import open_source
 from gsgd_optax.training.divergence import DivergenceRule
 from gsgd_optax.training.evaluation import EvaluationOptions, Evaluator
 from gsgd_optax.training.loop import Callback, Event, TrainingLoop
@@ -155,10 +154,8 @@ def fit(
     with sharding.use_mesh(mesh), contextlib.ExitStack() as stack:
         variables, frozen = sharding.put_on_mesh(mesh, (variables, frozen))
         live_source = resume._continuation.source if resume else None
-        source_options = batch_size, accumulation_steps, shuffle, seed, mesh, live_source
-        task = open_task(
-            model, variables, frozen, functools.partial(open_source, data, *source_options), mesh
-        )
+        source_options = batch_size, accumulation_steps, shuffle, seed, live_source
+        task = open_task(model, variables, frozen, mesh, data, *source_options)
         task.source.step_limit = steps
         _check_tolerances(tol, grad_tol, task, schedule)
         checkpointer = None

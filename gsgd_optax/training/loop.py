@@ -146,7 +146,8 @@ class TrainingLoop:
             # The next steps start before these end, unless these may meet a tolerance.
             self._record_pending(keep_count=0 if self._step.has_tolerance else 1)
             position = self._get_next_position()
-            if position.epoch_step == 0 and self._source.epoch_length is None:
+            ends_stream_epoch = position.epoch_step == 0 and self._source.epoch_length is None
+            if ends_stream_epoch and self._schedule.length.is_in_epochs:
                 break  # The end of a stream's epoch was not known in advance.
         self._prefetch_chunk()
         self._finish_segment()

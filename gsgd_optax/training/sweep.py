@@ -16,7 +16,6 @@ from gsgd_optax.core.trees import Tree
 from gsgd_optax.core.validation import as_optimizer, check_count
 from gsgd_optax.training import probes, sharding
 from gsgd_optax.training.callbacks import make_progress_bar
-from gsgd_optax.training.data.inputs import open_source
 from gsgd_optax.training.model import FrozenArrays, Variables, split_model
 from gsgd_optax.training.parallel_runs import train_parallel_runs
 from gsgd_optax.training.result import DivergenceError, FitResult
@@ -103,10 +102,8 @@ def sweep(
     model, variables, frozen = split_model(
         loss_fn, params, model_state, trainable, has_aux, batch_weight
     )
-    source_options = batch_size, accumulation_steps, shuffle, seed, None, None
-    task = open_task(
-        model, variables, frozen, functools.partial(open_source, data, *source_options), None
-    )
+    source_options = batch_size, accumulation_steps, shuffle, seed
+    task = open_task(model, variables, frozen, None, data, *source_options)
     if task.source.iterator is not None:
         raise TypeError(
             f"sweep reads data several times, but a {type(data).__name__} can be read only once: "

@@ -6,10 +6,10 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from gsgd_optax.core.trees import Tree
 from gsgd_optax.training import sharding
 from gsgd_optax.training.data.chunk import BatchSource
-from gsgd_optax.training.model import FrozenArrays, Model
+from gsgd_optax.training.data.inputs import open_source
+from gsgd_optax.training.model import FrozenArrays, Model, Variables
 from gsgd_optax.training.objective import Objective
 from gsgd_optax.training.run_state import describe_arrays, name_state_arrays
 from gsgd_optax.training.train_step import TrainState
@@ -20,7 +20,7 @@ class Task:
     """A model with its data, on its devices. `variables_type` is that of the initial arrays."""
 
     model: Model
-    variables_type: Any
+    variables_type: Variables
     frozen: FrozenArrays
     source: BatchSource
     mesh: Mesh | None
@@ -36,12 +36,9 @@ class Task:
 
 
 def open_task(
-    model: Model, variables: Any, frozen: FrozenArrays, open_source: Any, mesh: Mesh | None
+    model: Model, variables: Variables, frozen: FrozenArrays, mesh: Mesh | None, *source: Any
 ) -> Task:
-    """`open_source(trace_loss)` returns the source, and may try the loss on a batch's type."""
+    """`source` has the arguments of `open_source` from `data` on."""
     variables_type = sharding.get_array_types(variables)
-
-    def trace_loss(batch_type: Tree) -> None:
-        Objective(model, mesh, variables_type, frozen, batch_type)
-
-    return Task(model, variables_type, frozen, open_source(trace_loss), mesh)
+    trace_loss = functools.partial(Objective, model, mesh, variables_type, frozen)
+    return Task(model, variables_type, frozen, open_source(trace_loss, mesh, *source), mesh)

@@ -151,7 +151,7 @@ class TrainStep:
             # The run ends at the point whose gradient was tested, which some updates record.
             tested = new_state if traits.rejects_nonfinite_steps else state
             norm = compute_projected_gradient_norm(grads, weights, tested.opt_state)
-            is_converged = (norm <= self.grad_tol) & (metrics["loss"] == loss)
+            is_converged = norm <= self.grad_tol
             convergence = jnp.where(is_converged, jnp.int32(Convergence.GRAD_TOL), convergence)
             new_state = _select_state(is_converged, tested, new_state)
         learning_rate = optimizer_state.find_learning_rate(new_state.opt_state)

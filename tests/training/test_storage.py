@@ -60,9 +60,21 @@ def test_another_kind_of_url_raises(monkeypatch, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_run_on_google_cloud_storage_resumes_and_loads():
+def test_a_run_on_google_cloud_storage_resumes_and_loads(monkeypatch):
     """Every client gets the emulator's address and anonymous credentials, before its import."""
     emulator = pytest.importorskip("gcp_storage_emulator.server")
+    download = emulator.objects.download
+
+    def download_with_generation(request, response, storage, *arguments):
+        """TensorStore needs this header of Cloud Storage, which the emulator omits."""
+        download(request, response, storage, *arguments)
+        if response.status < 300:
+            stored = storage.get_file_obj(
+                request.params["bucket_name"], request.params["object_id"]
+            )
+            response["x-goog-generation"] = stored["generation"]
+
+    monkeypatch.setattr(emulator.objects, "download", download_with_generation)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -89,5 +101,5 @@ def test_a_run_on_google_cloud_storage_resumes_and_loads():
             env=os.environ | environment,
             cwd=Path(__file__).parents[2],
             check=True,
-            timeout=120,
+            timeout=40,
         )

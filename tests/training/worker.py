@@ -51,7 +51,7 @@ def train_in_two_processes(process_index, port, checkpoint_dir):
     jax.distributed.initialize(address, 2, process_index, coordinator_bind_address=address)
     mesh = jax.make_mesh((4,), ("data",))
     local_batches = [tuple(np.split(x, 2)[process_index] for x in batch) for batch in BATCHES]
-    with pytest.raises(ValueError, match="not shared by all processes"):
+    with pytest.raises(OSError, match="not shared by all processes"):
         fit(local_batches, steps=4, mesh=mesh, checkpoint_dir=f"{checkpoint_dir}/{process_index}")
     fit(local_batches, steps=4, mesh=mesh, checkpoint_dir=checkpoint_dir)
     verified, compute_checksum = [], StepStore._compute_checksum

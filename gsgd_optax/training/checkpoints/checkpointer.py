@@ -66,6 +66,8 @@ class Checkpointer:
 
     def __call__(self, event: Event) -> None:
         if not self._is_owner:
+            if event.stop_reason in ("error", "interrupted"):
+                return
             self._start_run(event)
         with self._signals.defer_interrupt():
             if event.stop_reason or event.is_due(self._schedule.checkpoint):
@@ -127,14 +129,15 @@ class Checkpointer:
 
     def _start_run(self, event: Event) -> None:
         """A change that training continues with is reported. One that it would ignore raises."""
-        changes = self._unconfirmed_changes
-        if changes and event.stop_reason not in (None, "sigterm", "error", "interrupted"):
-            raise self._make_mismatch_error(changes, "The stored run is complete, but ")
-        if event.stop_reason == "error":
-            return
+        is_restored = event.run.position.step == self._saved_step
+        changes = self._unconfirmed_changes if is_restored else []
+        if changes and event.stop_reason not in (None, "sigterm"):
+            raise self._make_mismatch_error(changes, "the stored run is complete, but ")
         for name in changes:
             message = "Resuming from %s, although %s."
             reading.logger.warning(message, self._store.directory, identity.DESCRIPTIONS[name])
+        # This compiles the loss now, and not in the short time that is left after SIGTERM.
+        self._identity.describe_run(event.run.train_state.variables)
         self._store.take_ownership([x for x in self._store.list_steps() if x > self._saved_step])
         self._is_owner = True
 

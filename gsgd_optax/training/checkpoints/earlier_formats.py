@@ -67,9 +67,8 @@ def convert_format_2(store: StepStore, stored: dict[str, Any]) -> dict[str, Any]
         epoch, batch_count, value, is_bytes = stored["iterator_state"]
         state = IteratorState(epoch, batch_count, value.encode() if is_bytes else value)
     step, epoch, _ = stored["position"]
-    totals = stored["metric_totals"]
-    if totals and (not log or b'"step"' in log) and "grad_norm" in totals:
-        totals["step"] = [step, 1]
+    if stored["metric_totals"]:
+        stored["metric_totals"]["step"] = [step, 1]
     return stored | {
         "fingerprints": {name: stored["fingerprints"][name] for name in ("data", "frozen_params")},
         "history": {"blocks": 0, "checksum": 0, "rows": list(map(json.loads, log.splitlines()))},

@@ -12,7 +12,7 @@ from gsgd_optax.core import trees
 from gsgd_optax.core.trees import Tree
 from gsgd_optax.precision.master_weights import master_weights
 from gsgd_optax.training import optimizer_state, probes, run_state, sharding
-from gsgd_optax.training.checkpoints.reading import Checkpoint, parse_type
+from gsgd_optax.training.checkpoints.reading import Checkpoint, logger, parse_type
 from gsgd_optax.training.compilation import CompiledFunction
 from gsgd_optax.training.data.checksum import compute_checksum
 from gsgd_optax.training.model import Variables
@@ -66,8 +66,11 @@ class RunIdentity:
         """For each name in `DESCRIPTIONS` that differs, return whether `allow_changes` has it."""
         stored, passed = checkpoint.metadata["fingerprints"], self._fingerprints
         names = ["data", "frozen_params"]
-        # Another version may lower the same optimizer to another program.
-        names += ["optimizer"] * (stored.get("libraries") == passed["libraries"])
+        if stored.get("libraries") == passed["libraries"]:
+            names.append("optimizer")
+        else:  # Another version may lower the same optimizer to another program.
+            message = "Other library versions wrote %s, so its optimizer cannot be compared."
+            logger.warning(message, checkpoint.path)
         changes = [name for name in names if stored.get(name, passed[name]) != passed[name]]
         if "loss" in stored and not self._has_same_loss(checkpoint, variables, changes):
             changes.append("loss")

@@ -140,24 +140,26 @@ class StepStore:
             handler, temporary_path_class=ocp.path.atomicity.CommitFileTemporaryPath
         )
         with contextlib.ExitStack() as stack:
-            with raise_in_all_processes(RuntimeError, f"Process 0 cannot open {self.directory}."):
-                if self.is_primary:
-                    self.write_file(f"{probe}.incomplete", b"")
-                    stack.callback(self._delete_step, probe)
-                    stack.enter_context(self._lock_directory())
-            is_visible = self.files.exists(f"{self.path}/{probe}.incomplete")
-            if not sharding.gather_from_processes([is_visible]).all():
-                raise ValueError(
-                    f"checkpoint_dir {self.directory} is not shared by all processes: pass the "
-                    "same gs:// URL or network path to each."
-                )
             stack.callback(self._orbax.close)
             try:
+                with raise_in_all_processes(
+                    RuntimeError, f"Process 0 cannot open {self.directory}."
+                ):
+                    if self.is_primary:
+                        self.write_file(f"{probe}.incomplete", b"")
+                        stack.callback(self._delete_step, probe)
+                        stack.enter_context(self._lock_directory())
+                is_visible = self.files.exists(f"{self.path}/{probe}.incomplete")
+                if not sharding.gather_from_processes([is_visible]).all():
+                    raise ValueError("it is not shared by all processes")
                 self.start_save(probe, [np.zeros(1)])
                 self._orbax.wait_until_finished()
+            except RuntimeError:
+                raise
             except Exception as error:
                 raise OSError(
-                    f"A checkpoint cannot be written to checkpoint_dir {self.directory}: {error}"
+                    f"A checkpoint cannot be written to checkpoint_dir {self.directory}: "
+                    f"{error!r}. Pass a bucket or a directory that every process can write to."
                 ) from error
             if self.is_primary:
                 self._delete_step(probe)
@@ -236,7 +238,8 @@ class StepStore:
         self._delete_step(f"{step}.corrupt")
         self.files.makedirs(f"{source}.corrupt", exist_ok=True)
         for name in self._list_files(step):
-            self.files.mv(f"{source}/{name}", f"{source}.corrupt/{name}")
+            self.files.cp_file(f"{source}/{name}", f"{source}.corrupt/{name}")
+            self.files.rm_file(f"{source}/{name}")
         self._delete_step(step)
 
     def _list_files(self, directory: int | str) -> list[str]:

@@ -22,14 +22,14 @@ _MIN_ITEM_COUNT = 8
 
 
 def open_source(
+    trace_loss: Callable[[Tree], Any],
+    mesh: Mesh | None,
     data: Any,
     batch_size: int | None,
     accumulation_steps: int,
     shuffle: bool,
     seed: int,
-    mesh: Mesh | None,
-    live_source: BatchSource | None,
-    trace_loss: Callable[[Tree], Any],
+    live_source: BatchSource | None = None,
 ) -> BatchSource:
     """Return the source for `data`, which is `live_source` if that has been reading it.
 

@@ -27,7 +27,7 @@ from gsgd_optax.training.data.chunk import (
 
 # Above these sizes, stacking batches costs more than the dispatches that it saves.
 _MAX_CHUNK_BYTES = 2**20
-_MAX_CHUNK_STEP_COUNT = 64
+_MAX_CHUNK_STEP_COUNT = 128
 
 
 class StreamSource(BatchSource):
