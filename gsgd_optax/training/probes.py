@@ -20,14 +20,19 @@ _MAX_CHECKED_BATCH_COUNT = 4
 _NOISE_SCALE = np.float32(0.05)
 
 
-def make_loss_probe(task: Task) -> Callable[[Variables, Tree, Any], tuple[jax.Array, jax.Array]]:
+def make_loss_probe(
+    task: Task, max_noisy_size: float = math.inf
+) -> Callable[[Variables, Tree, Any], tuple[jax.Array, jax.Array]]:
     """Return a function `(variables, batch, noise_scale) -> (loss, updates_statistics)`.
 
-    Fixed noise is added to the weights, because many losses agree at zero or optimal weights.
+    Fixed noise is added to each weight array of up to `max_noisy_size` values, because many losses
+    agree at zero or optimal weights.
     """
 
     def probe_loss(frozen: FrozenArrays, variables: Variables, batch: Tree, scale: Any) -> Any:
-        weights = jax.tree.map(functools.partial(_add_noise, scale), variables.weights)
+        weights = jax.tree.map(
+            lambda x: _add_noise(scale, x) if x.size <= max_noisy_size else x, variables.weights
+        )
         noisy = variables._replace(weights=weights)
         loss, (mutable, _) = task.model.compute_loss(noisy, frozen, batch, jax.random.key(0))
         pairs = zip(*map(jax.tree.leaves, (mutable, variables.mutable)), strict=True)

@@ -49,17 +49,17 @@ class HistoryLog:
 
     def write_rows(self, rows: dict[str, list[Any]]) -> dict[str, Any]:
         """Store the rows from `row_count` on, repair the copies, and return the new entry."""
-        files, self._damaged_files = self._damaged_files, {}
         content = json.dumps(rows).encode()
         is_block = len(content) >= _MIN_BLOCK_BYTES
+        copies = {f"{x}/{self._block_count}.json": content for x in _DIRECTORIES if is_block}
+        if self._store.is_primary:
+            for name, file_content in (self._damaged_files | copies).items():
+                self._store.write_file(name, file_content)
+        self._damaged_files = {}
         if is_block:
-            files |= {f"{x}/{self._block_count}.json": content for x in _DIRECTORIES}
             self.row_count += len(rows["loss"])
             self._block_count += 1
             self._checksum = zlib.crc32(content, self._checksum)
-        if self._store.is_primary:
-            for name, content in files.items():
-                self._store.write_file(name, content)
         return {
             "blocks": self._block_count,
             "checksum": self._checksum,

@@ -25,6 +25,7 @@ DESCRIPTIONS = {
     "optimizer": "the optimizer or its hyperparameters differ",
 }
 _MAX_STORED_BATCH_BYTES = 4 * 2**20
+_MAX_NOISY_SIZE = 2**14  # Noise on larger arrays would cost more than the loss, at every save.
 _NOISE_SCALES = np.array([0, 0.01], np.float32)
 
 
@@ -42,7 +43,7 @@ class RunIdentity:
                 f"{allow_changes!r}"
             )
         self._task, self._optimizer, self._allow_changes = task, optimizer, allow_changes
-        self._probe_loss = probes.make_loss_probe(task)
+        self._probe_loss = probes.make_loss_probe(task, _MAX_NOISY_SIZE)
         (self._batch,) = task.source.get_first_batches(1)
         is_small = sharding.count_bytes(self._batch) <= _MAX_STORED_BATCH_BYTES
         self.stored_batch = run_state.name_arrays({"batch": self._batch}) if is_small else {}

@@ -127,7 +127,7 @@ class StepStore:
     def open_for_writing(self) -> Iterator[None]:
         """Lock the directory where that is possible, and check that a checkpoint can be saved."""
         token = sharding.gather_from_processes([secrets.randbits(31)])[0, 0]
-        self._owner, probe = str(token).encode(), f"probe-{token}"
+        self._owner = str(token).encode()
         handlers = ocp.type_handlers
         handler = ocp.PyTreeCheckpointHandler(
             use_compression=False,
@@ -141,28 +141,16 @@ class StepStore:
         )
         with contextlib.ExitStack() as stack:
             stack.callback(self._orbax.close)
+            with raise_in_all_processes(RuntimeError, f"Process 0 cannot lock {self.directory}."):
+                if self.is_primary and self._is_local and os.name == "posix":
+                    stack.enter_context(self._lock_directory())
             try:
-                with raise_in_all_processes(
-                    RuntimeError, f"Process 0 cannot open {self.directory}."
-                ):
-                    if self.is_primary:
-                        self.write_file(f"{probe}.incomplete", b"")
-                        stack.callback(self._delete_step, probe)
-                        stack.enter_context(self._lock_directory())
-                is_visible = self.files.exists(f"{self.path}/{probe}.incomplete")
-                if not sharding.gather_from_processes([is_visible]).all():
-                    raise ValueError("it is not shared by all processes")
-                self.start_save(probe, [np.zeros(1)])
-                self._orbax.wait_until_finished()
-            except RuntimeError:
-                raise
+                self._save_probe(f"probe-{token}")
             except Exception as error:
                 raise OSError(
                     f"A checkpoint cannot be written to checkpoint_dir {self.directory}: "
                     f"{error!r}. Pass a bucket or a directory that every process can write to."
                 ) from error
-            if self.is_primary:
-                self._delete_step(probe)
             yield
 
     def take_ownership(self, corrupt_steps: list[int]) -> None:
@@ -207,17 +195,28 @@ class StepStore:
             self.write_file(f"{old_step}.incomplete", b"")
             self._delete_step(old_step)
 
+    def _save_probe(self, name: str) -> None:
+        with raise_in_all_processes(OSError, "process 0 cannot write to it"):
+            if self.is_primary:
+                self.write_file(f"{name}.incomplete", b"")
+        try:
+            is_visible = self.files.exists(f"{self.path}/{name}.incomplete")
+            if not sharding.gather_from_processes([is_visible]).all():
+                raise OSError("it is not shared by all processes")
+            self.start_save(name, [np.zeros(1)])
+            self._orbax.wait_until_finished()
+        finally:
+            if self.is_primary:
+                self._delete_step(name)
+
     @contextlib.contextmanager
     def _lock_directory(self) -> Iterator[None]:
         """The system releases `flock` if the process dies. Without it, `owner` is the guard."""
-        with contextlib.ExitStack() as stack:
-            try:
-                if self._is_local and os.name == "posix":
-                    import fcntl
+        import fcntl
 
-                    file = stack.enter_context(open(f"{self.path}/lock", "wb"))
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # A forked worker shares it.
+        with self.files.open(f"{self.path}/lock", "wb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise RuntimeError(
                     f"checkpoint_dir {self.directory} is in use by another run: wait for it to "
@@ -225,7 +224,11 @@ class StepStore:
                 ) from None
             except OSError:
                 pass
-            yield
+            try:
+                yield
+            finally:
+                with contextlib.suppress(OSError):
+                    fcntl.flock(file, fcntl.LOCK_UN)  # A forked data worker would keep it.
 
     def _delete_step(self, step: int | str) -> None:
         for name in (step, f"{step}.incomplete"):
