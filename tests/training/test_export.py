@@ -1,6 +1,5 @@
 """The models that `eval_fn`, a result and `load_params` give."""
 
-import shutil
 from pathlib import Path
 
 import chex
@@ -143,15 +142,15 @@ def test_like_gives_the_sharding_and_the_other_leaves(saved_run):
         gx.load_params(saved_run[0], PARAMS | {"w": np.zeros(3)})
 
 
-def test_load_params_skips_damaged_weights(saved_run, tmp_path, caplog):
-    directory, weights = shutil.copytree(saved_run[0], tmp_path / "run"), saved_run[1].params["w"]
-    for path in filter(Path.is_file, directory.glob("*/5/**/*")):
-        path.write_bytes(path.read_bytes().replace(weights.tobytes(), bytes(16)))
-        if path.parent.name == "d":
-            path.write_bytes(bytes(path.stat().st_size))
-    expected = fit(make_batches(10), optimizer=gx.nesterov(0.02), steps=4)
-    chex.assert_trees_all_equal(gx.load_params(directory), expected.params)
-    assert "Skipped a corrupt checkpoint" in caplog.text
+def test_load_params_skips_damaged_weights(tmp_path, caplog):
+    """Only a large array is stored outside the index, which has a checksum of its own."""
+    arguments = lambda w, _: -w.sum(), np.zeros(4096), np.zeros(1), optax.sgd(1.0)
+    gx.fit(*arguments, epochs=2, checkpoint_dir=tmp_path)
+    weights, damaged = (np.full(64, x, np.float32).tobytes() for x in (2, 7))
+    for path in filter(Path.is_file, tmp_path.glob("*/2/**/*")):
+        path.write_bytes(path.read_bytes().replace(weights, damaged, 1))
+    assert (gx.load_params(tmp_path) == 1).all()
+    assert "params does not match its checksum" in caplog.text
 
 
 def test_load_params_works_beside_a_running_job(tmp_path):
