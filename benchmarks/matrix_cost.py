@@ -24,7 +24,7 @@ BASELINE = "`optax.adamw`"
 OPTIMIZERS = {
     BASELINE: optax.adamw(runners.LEARNING_RATE),
     "`muon`": gx.muon(runners.LEARNING_RATE),
-    "`auto`": gx.auto(1000, orthogonalize=True),
+    "`auto`": gx.auto(1000),
     "`soap`": gx.soap(runners.LEARNING_RATE),
 }
 REFRESH_SHARE = 0.1

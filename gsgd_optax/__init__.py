@@ -71,6 +71,7 @@ from gsgd_optax.stages.second_moment import (
 from gsgd_optax.stages.shampoo import shampoo_direction
 from gsgd_optax.state_import import import_state
 from gsgd_optax.training.fit import fit
+from gsgd_optax.training.load_params import load_params
 from gsgd_optax.training.result import DivergenceError, FitResult
 from gsgd_optax.training.sweep import SweepResult, sweep
 from gsgd_optax.wrappers.accessors import diagnostics, eval_params, lookahead_params
@@ -131,6 +132,7 @@ __all__ = [
     "lars",
     "lion",
     "lion_first_moment",
+    "load_params",
     "lookahead_params",
     "lr_schedule",
     "map_direction",

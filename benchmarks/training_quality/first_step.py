@@ -37,7 +37,7 @@ def measure_first_step(optimizer, params, compute_grads, inputs):
 
 def benchmark_first_step(leaf_counts=(40, 304, 1000)):
     rows, rng = [], np.random.default_rng(0)
-    optimizers = optax.adamw(1e-3), gx.auto(1000, orthogonalize=True)
+    optimizers = optax.adamw(1e-3), gx.auto(1000)
     for leaf_count in leaf_counts:
         shapes = (LAYER_SHAPES * leaf_count)[: leaf_count // 2]
         kernels = [rng.standard_normal(shape, np.float32) for shape in shapes]

@@ -30,7 +30,7 @@ from gsgd_optax.stages.rules import Policy
 
 MIN_ESTIMATE = 1e-6
 _STEADY_COSINE, _STEADY_GROWTH = 0.99, 1.05
-_PERSISTENT_COSINE, _MAX_BOUND_MULTIPLE = 0.2, 8
+_PERSISTENT_COSINE, _PERSISTENT_DISTANCE, _MAX_BOUND_MULTIPLE = 0.2, 0.1, 8
 
 
 class BoundedProdigyState(NamedTuple):
@@ -137,8 +137,8 @@ def bounded_prodigy(
     and the sums decay by a further $(k + 1) / (k + 4)$, so that the first steps do not hold the
     estimate down. $c$ is the leaf's scale, or 1. Noisy steps keep the distance $D$ under three
     times that scale. Beyond it the solution is distant, and the bound rises. It also rises, by
-    $f = 1.2$ a step, while the gradient's cosine with $s$ exceeds 0.2, which shows that the steps
-    make steady progress. Otherwise $f = 0.8$ takes it back.
+    $f = 1.3$ a step, while $D > 0.1$ and the gradient's cosine with $s$ exceeds 0.2: the weights
+    have then moved far, and not far enough. Otherwise $f = 0.8$ takes it back.
 
     A preconditioned step moves little along a gradient of low rank, and so hardly raises $r$. While
     the gradient's cosine with $s$ exceeds 0.99, the step is too short all the same, and $D$ is
@@ -187,7 +187,8 @@ def bounded_prodigy(
         steady_distance = jnp.where(is_steady, _STEADY_GROWTH * state.last_estimate / kappa, 0)
         distance = jnp.maximum(distance, steady_distance)
         b *= bound_factor(params)
-        trend = jnp.where(cosine > _PERSISTENT_COSINE, 1.2, 0.8) * state.last_estimate
+        is_persistent = (cosine > _PERSISTENT_COSINE) & (distance > _PERSISTENT_DISTANCE)
+        trend = jnp.where(is_persistent, 1.3, 0.8) * state.last_estimate
         limit = jnp.maximum(jnp.clip(trend, b, _MAX_BOUND_MULTIPLE * b), b * (3 * distance - 8))
         d = jnp.minimum(jnp.maximum(d0, kappa * distance), limit)
         retention = gamma * (k + 1) / (k + 4) * (jnp.maximum(state.last_estimate, d0) / d) ** 2

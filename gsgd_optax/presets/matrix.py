@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -14,10 +15,13 @@ from gsgd_optax.extend import (
     ScalarOrSchedule,
     Transformation,
     Tree,
+    UpdateContext,
+    abs_sq,
     check_count,
     check_decay,
     injectable,
     make_preset,
+    make_stateless_stage,
 )
 from gsgd_optax.matrix.roles import ParamRole, infer_roles
 from gsgd_optax.presets.optional_stages import make_decay_stage, make_first_moment_stage
@@ -170,6 +174,12 @@ def muon(
     )
 
 
+def _drop_overflow(context: UpdateContext) -> UpdateContext:
+    """Zero each finite entry of g whose square overflows, since it would enter m but not v."""
+    g = jax.tree.map(lambda g: jnp.where(jnp.isinf(abs_sq(g)), 0 * g, g), context.g)
+    return context.replace(g=g)
+
+
 @injectable(static=["refresh_interval", "max_size"])
 def soap(
     learning_rate: ScalarOrSchedule,
@@ -193,7 +203,8 @@ def soap(
 
     Each side of up to `max_size` has a full basis, and a longer one none. The bases average with
     the decay `b2`, and are refreshed every `refresh_interval` steps. The rotations use TF32 on a
-    GPU, whose error is far below the noise of a gradient.
+    GPU, whose error is far below the noise of a gradient. An entry of the gradient whose square
+    overflows counts as 0.
 
     Examples:
         >>> opt, params = gx.soap(0.1), jnp.zeros((2, 2))
@@ -202,6 +213,7 @@ def soap(
     """
     check_decay.constant(b2=b2)
     return make_preset(
+        make_stateless_stage("soap", _drop_overflow),
         make_first_moment_stage(b1, False, state_dtype),
         eigenbasis(
             ema_second_moment(b2, debias=True, state_dtype=state_dtype),
