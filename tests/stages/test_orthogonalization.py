@@ -64,6 +64,13 @@ def test_more_iterations_converge_to_the_polar_factor_at_any_scale(dtype):
         assert_close(result, np.stack([u @ vh] * 3), 1e-3)
 
 
+@pytest.mark.parametrize("normalization", ["schatten", "aol"])
+def test_a_decayed_momentum_whose_square_underflows_gives_the_same_result(normalization):
+    matrix, _, _ = make_matrix((6, 20), np.geomspace(1, 0.1, 6))
+    tiny, usual = orthogonalize(np.stack([1e-25 * matrix, matrix]), normalization=normalization)
+    assert_close(tiny, usual, 1e-3)
+
+
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize("shape", [(1, 1), (1, 40), (40, 1), (16, 16), (16, 64), (20_000, 4)])
 def test_zero_and_rank_one_matrices_give_bounded_updates(shape, dtype):

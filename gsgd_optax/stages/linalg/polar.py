@@ -69,10 +69,15 @@ def _compute_frobenius(x: jax.Array) -> jax.Array:
     return _compute_root(abs_sq(x).sum((-2, -1), keepdims=True))
 
 
+def _divide_by_square(eps: Any, unit: jax.Array) -> jax.Array:
+    """The square underflows once a matrix's momentum has decayed, and `eps` may be 0."""
+    return eps / jnp.maximum(unit**2, jnp.finfo(unit.dtype).tiny)
+
+
 def _measure_norm(x: jax.Array, gram: jax.Array, normalization: str, eps: Any, unit: Any) -> Any:
     """A bound on the singular values of X, which is D / `unit`, from its Gram matrix."""
     if normalization == "schatten":
-        return _compute_root(jnp.maximum(_compute_frobenius(gram), eps / unit**2))
+        return _compute_root(jnp.maximum(_compute_frobenius(gram), _divide_by_square(eps, unit)))
     if normalization == "clamped_frobenius":
         return jnp.maximum(_compute_root(_compute_trace(gram)), eps / unit)
     if normalization == "spectral":
@@ -119,7 +124,7 @@ def _iterate(
     input_norm = _compute_root(_compute_trace(gram.astype(d.dtype)))
     if normalization == "aol":
         sums = jnp.abs(gram.astype(d.dtype)).sum(-2 if is_tall else -1, keepdims=True)
-        y = (x / _compute_root(jnp.maximum(sums, eps / unit**2))).astype(dtype)
+        y = (x / _compute_root(jnp.maximum(sums, _divide_by_square(eps, unit)))).astype(dtype)
         gram = _compute_gram(y)
     # The first factor divides X by its norm, which saves a pass over X.
     s = 1 / _measure_norm(x, gram.astype(d.dtype), normalization, eps, unit)
