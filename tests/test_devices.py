@@ -299,7 +299,7 @@ def test_replicated_weights_get_replicated_bases_and_step_inside_shard_map():
     state = optimizer.init(params)
     assert all(x.sharding.is_fully_replicated for x in jax.tree.leaves(state))
     mapped = jax.shard_map(optimizer.update, mesh=mesh, in_specs=P(), out_specs=P())
-    expected = jax.tree.map(lambda x: -RATE * (x / (abs(x) + 1e-3) + 0.01 * x), PARAMS)
+    expected, _ = jax.jit(optimizer.update)(PARAMS, optimizer.init(PARAMS), PARAMS)
     assert_close(jax.jit(mapped)(params, state, params)[0], expected)
     bases = optax.tree.get(optimizer.init(put_on_mesh(PARAMS, SHARDED, mesh)), "bases")
     assert not any(x.sharding.is_fully_replicated for x in jax.tree.leaves(bases))

@@ -73,7 +73,8 @@ def _make_schedules(total_steps: Scalar | None, scale: ScalarOrSchedule) -> tupl
         if total_steps is None:
             return jnp.asarray(0.038)
         run_length = jnp.maximum(k.astype(float), jnp.asarray(total_steps, float))
-        return 0.05 * (run_length / 1000) ** -0.4
+        # Under 100 steps, the weights could not move far enough at the power law's rate.
+        return jnp.maximum(0.05 * (run_length / 1000) ** -0.4, 12 / jnp.maximum(run_length, 40))
 
     return compute_eta, compute_bound
 
