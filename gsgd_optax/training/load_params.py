@@ -13,7 +13,7 @@ def load_params(
     best: bool = False,
     optimizer: Any = None,
 ) -> Tree:
-    """Return the weights $W$, as `params`, of the latest checkpoint that `fit` saved in `directory`.
+    """Return the weights $W$ of the latest checkpoint that `fit` saved in `directory`.
 
     It reads only those arrays and takes no lock, so the run may still be training. Frozen weights
     are not in a checkpoint.
