@@ -111,6 +111,7 @@ def publish_report(results):
     results = {name: results[name] for name in WORKLOADS if name in results}
     publish_result("auto", format_speedup_table(results))
     compared = ["auto", "auto, no horizon", "Muon", "Prodigy", "schedule-free"]
+    compared = [name for name in compared if any(name in x for x in results.values())]
     publish_result("losses", format_loss_table(results, compared))
     matrix_names = ["AdamW", "Muon", "gx.muon", "gx.soap"]
     publish_result("matrix losses", format_seed_table(results, matrix_names))
