@@ -182,7 +182,7 @@ def shampoo(W, grads, alpha, b1, b2, decay, eps, root, kl, interval):
         values, vectors = np.linalg.eigh(C + eps * np.linalg.norm(C) * np.eye(len(C)))
         return vectors * values ** (-1 / root) @ vectors.T
 
-    def rescale(X, template):
+    def match_norm(X, template):
         return X * np.linalg.norm(template) / np.linalg.norm(X)
 
     PL, PR = map(np.eye, W.shape)
@@ -190,11 +190,11 @@ def shampoo(W, grads, alpha, b1, b2, decay, eps, root, kl, interval):
     for k, G in enumerate(grads):
         M, V = b1 * M + (1 - b1) * G, b2 * V + (1 - b2) * G**2
         adam = M / (1 - b1 ** (k + 1)) / (np.sqrt(V / (1 - b2 ** (k + 1))) + 1e-8)
-        X, Y = (rescale(G @ PR, G), rescale(PL @ G, G)) if kl else (G, G)
+        X, Y = (match_norm(G @ PR, G), match_norm(PL @ G, G)) if kl else (G, G)
         L, R = b2 * L + X @ X.T, b2 * R + Y.T @ Y
         if k < 10 or k % interval == 0:
             PL, PR = compute_root(L), compute_root(R)
-        W = W - alpha * (rescale(PL @ M @ PR, adam) + decay * W)
+        W = W - alpha * (match_norm(PL @ M @ PR, adam) + decay * W)
     return W
 
 

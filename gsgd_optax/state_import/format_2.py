@@ -1,6 +1,4 @@
-"""The pass that rewrites a source of format 2 in today's layout. Only matrix stages and
-`auto` differ.
-"""
+"""The pass that rewrites a source of format 2 in today's layout: matrix stages and `auto`."""
 
 import itertools
 import math

@@ -59,11 +59,13 @@ def restack_eigenbasis(
                 name = "/".join((buffer.name, *member.path))
                 raise_mismatch(f"{name} is missing, or has another shape than its weight.")
             x = member.to_matrices(member.select_part(copy_to_host(decode_array(leaf))))
-            arrays = (find_bases(plan, member) or {}).items()
+            if pair.fan_in is not None or buffer.path[-1] != "nu":
+                return x
+            arrays = (find_bases(plan, member) or {}).items()  # Of a basis that the target lacks.
             basis = {path[1]: copy_to_host(y) for path, y in arrays if path[0] == "fan_in"}
-            if basis and pair.fan_in is None and buffer.path[-1] == "nu":  # No longer rotated.
-                return rotate_squares_out(basis, x.reshape(-1, *x.shape[-2:])).reshape(x.shape)
-            return x
+            if not basis:
+                return x
+            return rotate_squares_out(basis, x.reshape(-1, *x.shape[-2:])).reshape(x.shape)
 
         stacks = [
             np.concatenate([get_matrices(plan, pair, x) for x in plan.members], -3).reshape(

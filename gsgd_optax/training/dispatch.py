@@ -32,7 +32,7 @@ class PackedRecords:
     shapes: tuple[tuple[int, ...], ...] = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def pack(cls, record: StepRecord) -> "PackedRecords":
+    def pack_record(cls, record: StepRecord) -> "PackedRecords":
         leaves, structure = jax.tree.flatten(record)
         row = jnp.concatenate([jnp.ravel(x).astype(float) for x in leaves])
         return cls(row[None], structure, tuple(map(jnp.shape, leaves)))
@@ -177,7 +177,7 @@ class Dispatcher:
 
         if arrays is None or arrays.capacity is None:
             state, record = take_step(initial, control.start_offset, control.last_loss)
-            records = PackedRecords.pack(record)
+            records = PackedRecords.pack_record(record)
         else:
             state, records = _loop_over_steps(take_step, initial, control, arrays.capacity)
         if self._task.mesh is not None:
@@ -194,14 +194,16 @@ def _loop_over_steps(
     def run_iteration(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         offset, end_offset, last_loss, state, rows = carry
         state, record = take_step(state, offset, last_loss)
-        rows = jax.lax.dynamic_update_slice_in_dim(rows, PackedRecords.pack(record).rows, offset, 0)
+        rows = jax.lax.dynamic_update_slice_in_dim(
+            rows, PackedRecords.pack_record(record).rows, offset, 0
+        )
         if record.convergence is not None:
             end_offset = jnp.where(record.convergence != 0, offset, end_offset)
             last_loss = record.metrics["loss"].astype(last_loss.dtype)
         return offset + 1, end_offset, last_loss, state, rows
 
     record_type = take_step.eval_shape(state, control.start_offset, control.last_loss)[1]
-    packed = jax.eval_shape(PackedRecords.pack, record_type)
+    packed = jax.eval_shape(PackedRecords.pack_record, record_type)
     rows = jnp.zeros((capacity, packed.rows.shape[1]), packed.rows.dtype)
     carry = control.start_offset, control.end_offset, control.last_loss, state, rows
     *_, state, rows = jax.lax.while_loop(lambda carry: carry[0] < carry[1], run_iteration, carry)

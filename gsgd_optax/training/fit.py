@@ -224,7 +224,7 @@ def _train(
 ) -> FitResult:
     """Run the loop. After an exception, attach the run to it, and save the run if it is finite."""
     try:
-        event = loop.train(callbacks)
+        event = loop.run_until_stopped(callbacks)
         return make_result(task, run, event.final_run or run, str(event.stop_reason))
     except BaseException as error:
         outcome = loop.recover_run(error)

@@ -87,7 +87,7 @@ class TrainingLoop:
         self._epoch_start: tuple[TrainState, Position, int] | None = None
         self._remember_epoch_start()
 
-    def train(self, callbacks: Sequence[Callback]) -> Event:
+    def run_until_stopped(self, callbacks: Sequence[Callback]) -> Event:
         """Run until an event has a reason to stop, and return that event."""
         run, previous_step = self._run, self._run.position.step
         self._prefetch_chunk()

@@ -65,7 +65,7 @@ class Objective:
 
         if not isinstance(batch, Microbatches):
             return evaluate_part(variables.mutable, batch, key)
-        output = self._accumulate(evaluate_part, variables.mutable, batch, key)
+        output = self._accumulate_parts(evaluate_part, variables.mutable, batch, key)
         grads = jax.tree.map(_cast_like, output.grads, variables.weights) if with_grads else None
         return output._replace(grads=grads)
 
@@ -106,7 +106,7 @@ class Objective:
         means = jax.tree.map(select_if_weighted, (trees.get_weights(loss), metrics, grads))
         return Evaluation(mutable, weight, *means)
 
-    def _accumulate(
+    def _accumulate_parts(
         self, evaluate: Callable[..., Evaluation], mutable: Tree, batch: Microbatches, key: Any
     ) -> Evaluation:
         """Sum the microbatches' means in at least float32, each by its share of the weight."""

@@ -98,7 +98,7 @@ def train_parallel_runs(
         task.source.restart()
         loop = TrainingLoop(run, task, step, schedule, [EACH_EPOCH], None, SignalHandler(False))
         loop.finite_only = rule.traits.tolerates_nonfinite_loss and not only_evaluates
-        if loop.train(callbacks).stop_reason == "data_exhausted":
+        if loop.run_until_stopped(callbacks).stop_reason == "data_exhausted":
             raise ValueError(f"data yielded no batch in epoch {run.position.epoch + 1}.")
 
     run_epochs(run, epochs, False, [keep_diverged_runs])
