@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 
 import jax
 
@@ -36,9 +37,14 @@ SECTIONS = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("sections", nargs="+", choices=SECTIONS)
-    sections = parser.parse_args().sections
-    if jax.default_backend() == "cpu":
+    parser.add_argument("--quick", action="store_true", help="try `gpu` on one small layer")
+    arguments = parser.parse_args()
+    if arguments.quick and arguments.sections != ["gpu"]:
+        parser.error("--quick applies only to the section gpu")
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Workers and PyTorch share the GPU.
+    if jax.default_backend() == "cpu" and "gpu" not in arguments.sections:
         publish_result("hardware", describe_hardware())
-    for name in sections:
-        getattr(importlib.import_module(f"benchmarks.{SECTIONS[name]}"), f"benchmark_{name}")()
+    for name in arguments.sections:
+        module = importlib.import_module(f"benchmarks.{SECTIONS[name]}")
+        getattr(module, f"benchmark_{name}")(**({"is_quick": True} if arguments.quick else {}))
         jax.clear_caches()

@@ -1,14 +1,15 @@
-"""Step time, compile time and peak memory on a GPU. Without one, kernels and bytes for an H100.
+"""Step time, compile time and peak memory on a GPU, beside optax and PyTorch.
 
-PyTorch shares the GPU, so set XLA_PYTHON_CLIENT_PREALLOCATE=false. `rollfast`, `flashoptim` and
-`flashoptim-jax` join the tables if they are installed.
+Each case has a process of its own. A tree's cases compile side by side, and are then timed one at
+a time. `rollfast`, `flashoptim` and `flashoptim-jax` join the tables if they are installed.
 """
 
-import functools
-import gc
 import math
+import os
+import signal
+import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -17,237 +18,159 @@ import jax.numpy as jnp
 import optax
 
 import gsgd_optax as gx
-from benchmarks import runners, traffic
-from benchmarks.cost_model import estimate_cost
+from benchmarks import runners
+from benchmarks.job_pool import lock_device, run_jobs
 from benchmarks.runners import LEARNING_RATE
-from benchmarks.steps import PAIRS
-from benchmarks.timing import (
-    describe_hardware,
-    format_ratio,
-    format_table,
-    publish_result,
-    time_interleaved,
-)
+from benchmarks.timing import describe_hardware, format_table, publish_result, time_interleaved
 
+TIMEOUT, COMPILE_TIMEOUT = 450, 150  # In seconds, for the whole section and for one case.
+STEP_COUNT = 10  # In one timed call, so that it includes a refresh of every basis.
 TREES = {
     "GPT-2 small, 124M": runners.get_gpt_shapes(12, 768),
     "GPT, 1.0B": runners.get_gpt_shapes(18, 2048, has_biases=False),
     "ResNet-50, 26M": runners.get_resnet50_shapes(),
 }
-ADAMW_BASELINE, MUON_BASELINE = "`optax.adamw`", "`optax.contrib.muon`"
+QUICK_TREES = {"one layer": {"dense": {"kernel": (64, 96), "bias": (96,)}}}
+QUICK_CASES = "`optax.contrib.muon`", "`gx.adamw`, bfloat16, int8 state", "PyTorch AdamW, fused"
+
+
+def is_hidden_kernel(keys):
+    """Whether `gx.muon` orthogonalizes the leaf, so that its peers do the same work."""
+    return keys[-1].key == "kernel" and keys[0].key != "head"
 
 
 def get_muon_dimension_numbers(params):
-    """The matrices that `gx.muon` orthogonalizes, so that optax's version does the same work."""
-
     def get_entry(keys, x):
-        if keys[-1].key != "kernel" or keys[0].key == "head":
-            return None
-        return optax.contrib.MuonDimensionNumbers(tuple(range(x.ndim - 1)), x.ndim - 1)
+        axes = tuple(range(x.ndim - 1)), x.ndim - 1
+        return optax.contrib.MuonDimensionNumbers(*axes) if is_hidden_kernel(keys) else None
 
     return jax.tree.map_with_path(get_entry, params)
 
 
 def get_jax_cases():
-    """name -> (optimizer, dtype of weights and gradients, name of its baseline)."""
+    """name -> (optimizer, dtype of weights and gradients)."""
+    make_adamw = partial(gx.adamw, LEARNING_RATE)
     optax_muon = optax.contrib.muon(
         LEARNING_RATE, muon_weight_dimension_numbers=get_muon_dimension_numbers
     )
     cases = {
-        ADAMW_BASELINE: (optax.adamw(LEARNING_RATE), "float32", ADAMW_BASELINE),
-        "`gx.adamw`": (gx.adamw(LEARNING_RATE), "float32", ADAMW_BASELINE),
+        "`gx.adamw`": (make_adamw(), "float32"),
+        "`gx.adamw`, bfloat16": (make_adamw(state_dtype="bfloat16"), "bfloat16"),
+        "`gx.adamw`, bfloat16, int8 state": (make_adamw(state_dtype="int8"), "bfloat16"),
+        "`optax.contrib.muon`": (optax_muon, "float32"),
+        "`gx.muon`": (gx.muon(LEARNING_RATE), "float32"),
+        "`gx.auto`": (gx.auto(10_000), "float32"),
+        "`gx.soap`": (gx.soap(LEARNING_RATE), "float32"),
+        "`gx.shampoo`": (gx.shampoo(LEARNING_RATE), "float32"),
     }
-    for name, options in traffic.ADAMW_VARIANTS.items():
-        optimizer = gx.adamw(LEARNING_RATE, **options)
-        cases[f"`gx.adamw`, bfloat16 weights, {name}"] = optimizer, "bfloat16", ADAMW_BASELINE
     if find_spec("flashoptim_jax"):
         optimizer = import_module("flashoptim_jax").flash_adamw(LEARNING_RATE)
-        cases["FlashOptim, JAX"] = optimizer, "bfloat16", ADAMW_BASELINE
+        cases["FlashOptim, JAX"] = optimizer, "bfloat16"
     if find_spec("rollfast"):
-        optimizer = import_module("rollfast").adamw(LEARNING_RATE)
-        cases["`rollfast.adamw`"] = optimizer, "float32", ADAMW_BASELINE
-    return cases | {
-        MUON_BASELINE: (optax_muon, "float32", MUON_BASELINE),
-        "`gx.muon`": (gx.muon(LEARNING_RATE), "float32", MUON_BASELINE),
-    }
+        cases["`rollfast.adamw`"] = import_module("rollfast").adamw(LEARNING_RATE), "float32"
+    return cases
 
 
-def get_torch_cases(shapes):
-    """name -> (a function that makes the runner, name of its baseline)."""
-    import torch
-
-    leaves = jax.tree.leaves(shapes, is_leaf=runners.is_shape)
-    kernels = [
-        (shape[-1], math.prod(shape[:-1]))
-        for keys, shape in jax.tree.leaves_with_path(shapes, is_leaf=runners.is_shape)
-        if keys[-1].key == "kernel" and keys[0].key != "head"
-    ]
-    make = functools.partial(functools.partial, runners.make_torch_runner, device="cuda")
-    fused_adamw = functools.partial(torch.optim.AdamW, fused=True)
+def get_torch_cases():
+    """name -> (module, optimizer class, its options, dtype)."""
     cases = {
-        "PyTorch AdamW, fused": (make(fused_adamw, leaves), ADAMW_BASELINE),
-        "PyTorch Muon, matrices only": (make(torch.optim.Muon, kernels), MUON_BASELINE),
+        "PyTorch AdamW, fused": ("torch.optim", "AdamW", {"fused": True}, "float32"),
+        "PyTorch Muon, matrices only": ("torch.optim", "Muon", {}, "float32"),
+        "FlashOptim, PyTorch": ("flashoptim", "FlashAdamW", {}, "bfloat16"),
     }
-    if find_spec("flashoptim"):
-        flash_adamw = import_module("flashoptim").FlashAdamW
-        cases["FlashOptim, PyTorch"] = make(flash_adamw, leaves, "bfloat16"), ADAMW_BASELINE
-    return cases
+    return {name: case for name, case in cases.items() if find_spec(case[0].partition(".")[0])}
 
 
-def make_abstract_tree(shapes, dtype):
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x, dtype), shapes, is_leaf=runners.is_shape)
+def compile_jax_case(optimizer, dtype, shapes):
+    """A function that allocates the runner, the seconds to compile its step, and its peak bytes."""
+    params = runners.make_abstract_tree(shapes, dtype)
+    state, start = jax.eval_shape(optimizer.init, params), time.perf_counter()
+    # FlashOptim is not an optax transformation, and has a `step` of its own.
+    step = getattr(optimizer, "step", partial(runners.apply_step, optimizer))
+    step = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, params).compile()
+    compile_seconds = time.perf_counter() - start
+
+    def make_arguments():
+        def make_tree(seed):  # Leaves of one shape have equal values, and share their kernels.
+            key = jax.random.key(seed, impl="rbg")
+            values = {x.shape: x for x in jax.tree.leaves(params)}
+            values = {shape: 0.02 * jax.random.normal(key, shape, dtype) for shape in values}
+            return jax.tree.map(lambda x: jnp.copy(values[x.shape]), params)
+
+        weights = make_tree(0)
+        return (weights, optimizer.init(weights)), make_tree(1)
+
+    allocate_arguments = jax.jit(make_arguments).lower().compile()
+    return (
+        lambda: runners.StepRunner(step, *allocate_arguments()),
+        compile_seconds,
+        runners.get_peak_bytes(step),
+    )
 
 
-def compile_steps(cases, shapes):
-    """Futures of (compiled step, seconds to trace and compile). Compilations run side by side."""
+def import_torch_case(module_name, class_name, options, dtype, shapes):
+    """A function that allocates the runner. PyTorch compiles nothing."""
+    leaves = jax.tree.leaves_with_path(shapes, is_leaf=runners.is_shape)
+    sizes = [shape for _, shape in leaves]
+    if class_name == "Muon":
+        sizes = [(x[-1], math.prod(x[:-1])) for keys, x in leaves if is_hidden_kernel(keys)]
+    make_optimizer = partial(getattr(import_module(module_name), class_name), **options)
+    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
+    return partial(runners.make_torch_runner, make_optimizer, sizes, dtype, device)
 
-    def compile_lowered(lowered, trace_seconds):
-        start = time.perf_counter()
-        return lowered.compile(), trace_seconds + time.perf_counter() - start
 
-    futures, executor = {}, ThreadPoolExecutor(len(cases))
-    for name, (optimizer, dtype, *_) in cases.items():
-        params = make_abstract_tree(shapes, dtype)
-        state, start = jax.eval_shape(optimizer.init, params), time.perf_counter()
-        has_own_step = hasattr(optimizer, "step")  # FlashOptim is not an optax transformation.
-        step = (
-            jax.jit(optimizer.step, donate_argnums=(0, 1))
-            if has_own_step
-            else runners.jit_step(optimizer)
+def measure_case(name, shapes):
+    """The cells of one row. Times are interleaved with those of `optax.adamw`."""
+    is_torch = name in get_torch_cases()
+    with lock_device(is_shared=True):
+        signal.alarm(COMPILE_TIMEOUT)  # It ends the process, which no exception can do inside XLA.
+        make_baseline, baseline_compile_seconds, _ = compile_jax_case(
+            optax.adamw(LEARNING_RATE), "float32", shapes
         )
-        lowered = step.lower(params, state, params)
-        futures[name] = executor.submit(compile_lowered, lowered, time.perf_counter() - start)
-    return futures
-
-
-def make_runner(optimizer, compiled, grads):
-    params = jax.tree.map(jnp.copy, grads)
-    return runners.StepRunner(
-        compiled, (params, jax.tree.map(jnp.copy, optimizer.init(params))), grads
-    )
-
-
-def get_peak_bytes(compiled):
-    """Weights, gradients, state and temporary memory."""
-    memory = compiled.memory_analysis()
-    outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return memory.argument_size_in_bytes + memory.temp_size_in_bytes + outputs
-
-
-def measure_tree(tree_name, cases, futures):
-    import torch
-
-    shapes, rows = TREES[tree_name], []
-    grads = {dtype: runners.make_random_tree(shapes, dtype) for dtype in ("float32", "bfloat16")}
-    weight_count, torch_cases = optax.tree.size(grads["float32"]), get_torch_cases(shapes)
-    for baseline_name in (ADAMW_BASELINE, MUON_BASELINE):
-        baseline = make_runner(
-            cases[baseline_name][0], futures[baseline_name].result()[0], grads["float32"]
-        )
-        for name in [
-            name for name, case in (cases | torch_cases).items() if case[-1] == baseline_name
-        ]:
-            torch.cuda.reset_peak_memory_stats()
-            if name in cases:
-                compiled, compile_seconds = futures[name].result()
-                runner = make_runner(cases[name][0], compiled, grads[cases[name][1]])
-            else:
-                runner, compile_seconds = torch_cases[name][0](), None
-            seconds, baseline_seconds = time_interleaved({0: runner, 1: baseline}, 5, 0.05).values()
-            peak_bytes = (
-                get_peak_bytes(compiled) if name in cases else torch.cuda.max_memory_allocated()
+        if is_torch:
+            make_runner = import_torch_case(*get_torch_cases()[name], shapes)
+        else:
+            make_runner, compile_seconds, peak_bytes = compile_jax_case(
+                *get_jax_cases()[name], shapes
             )
-            rows.append(
-                [
-                    name,
-                    f"{seconds * 1e3:.2f} ms",
-                    format_ratio(baseline_seconds / seconds),
-                    "–" if compile_seconds is None else f"{compile_seconds:.0f} s",
-                    f"{peak_bytes / weight_count:.1f}",
-                ]
-            )
-            del runner
-            gc.collect(0)
-            torch.cuda.empty_cache()
-    header = [tree_name, "step", "against optax", "compile", "peak bytes a weight"]
-    publish_result(f"gpu {tree_name}", format_table(header, rows))
-
-
-def measure_bandwidth(cases, futures, shapes):
-    """The least bytes that each step must move, over its time and the speed of a copy."""
-    grads = {dtype: runners.make_random_tree(shapes, dtype) for dtype in ("float32", "bfloat16")}
-    negate = jax.jit(lambda x, _: (jax.tree.map(jnp.negative, x),), donate_argnums=0)
-    copy = runners.StepRunner(negate, (jax.tree.map(jnp.copy, grads["float32"]),), None)
-    rows = {}
-    for key, (optimizer, dtype) in cases.items():
-        runner = make_runner(optimizer, futures[key].result()[0], grads[dtype])
-        seconds, copy_seconds = time_interleaved({0: runner, 1: copy}, 3, 0.02).values()
-        bandwidth = (
-            2 * runners.count_bytes(runner.carry) + runners.count_bytes(runner.grads)
-        ) / seconds
-        copy_bandwidth = 2 * runners.count_bytes(copy.carry) / copy_seconds
-        rows.setdefault(key[0], []).append(f"{bandwidth / copy_bandwidth:.0%}")
-    header = [
-        f"share of {copy_bandwidth / 1e12:.1f} TB/s",
-        "float32",
-        "bfloat16 weights",
-        "and int8 state",
+        signal.alarm(0)
+    with lock_device():
+        steps = {
+            index: lambda call_count, run=run: run(STEP_COUNT * call_count)
+            for index, run in enumerate((make_runner(), make_baseline()))
+        }
+        seconds, baseline_seconds = time_interleaved(steps, 3, 0.1).values()
+    if is_torch:
+        peak_bytes = sys.modules["torch"].cuda.max_memory_allocated()
+    weight_count = optax.tree.size(runners.make_abstract_tree(shapes, "float32"))
+    return [
+        f"{seconds / STEP_COUNT * 1e3:.2f} ms",
+        f"{seconds / baseline_seconds:.2f}",
+        "–" if is_torch else f"{compile_seconds:.0f} s",
+        "–" if is_torch else f"{compile_seconds / baseline_compile_seconds:.1f}",
+        f"{peak_bytes / weight_count:.1f}",
     ]
-    publish_result(
-        "gpu bandwidth", format_table(header, [[f"`{k}`", *row] for k, row in rows.items()])
-    )
 
 
-def get_bandwidth_cases():
-    cases = {}
-    for name in (
-        "sgd",
-        "nesterov",
-        *(n for n in PAIRS if hasattr(gx, n) and hasattr(optax, n)),
-        "ademamix",
-    ):
-        if name not in ("lamb", "lars", "adafactor", "adam", "nadam"):
-            make = functools.partial(getattr(gx, name), LEARNING_RATE, *[0.9] * (name == "sgd"))
-            cases[name, "float32"], cases[name, "bfloat16"] = (
-                (make(), "float32"),
-                (make(), "bfloat16"),
-            )
-            cases[name, "int8"] = make(state_dtype=jnp.int8), "bfloat16"
-    return cases
-
-
-def describe_compiled_step(optimizer, params):
-    compiled = traffic.compile_for_h100(optimizer, params)
-    cost = estimate_cost(compiled.as_text())
-    moved, peak = (
-        size / optax.tree.size(params) for size in (cost.byte_count, get_peak_bytes(compiled))
-    )
-    return f"{cost.kernel_count:.0f} / {moved:.1f} / {peak:.1f}"
-
-
-def report_compiled_steps():
-    rows = [
-        [name]
-        + [describe_compiled_step(optimizer, make_abstract_tree(x, dtype)) for x in TREES.values()]
-        for name, (optimizer, dtype, _) in get_jax_cases().items()
-        if not hasattr(optimizer, "step")
-    ]
-    header = ["kernels / bytes moved / peak bytes", *TREES]
-    publish_result("gpu compiled", format_table(header, rows))
-
-
-def benchmark_gpu():
-    if jax.default_backend() != "gpu":
-        return report_compiled_steps()
-    publish_result("gpu hardware", describe_hardware())
-    cases, bandwidth_cases = get_jax_cases(), get_bandwidth_cases()
-    bandwidth_shapes = [(8192, 16384)] * 2
-    futures = {name: compile_steps(cases, shapes) for name, shapes in TREES.items()}
-    bandwidth_futures = compile_steps(bandwidth_cases, bandwidth_shapes)
-    for group in (*futures.values(), bandwidth_futures):  # Nothing compiles during a timing.
-        for future in group.values():
-            future.result()
-    measure_bandwidth(bandwidth_cases, bandwidth_futures, bandwidth_shapes)
-    for tree_name in TREES:
-        measure_tree(tree_name, cases, futures[tree_name])
-    return None
+def benchmark_gpu(is_quick=False):
+    """With `is_quick`, time a few cases on one small layer, on any backend, and publish nothing."""
+    if jax.default_backend() != "gpu" and not is_quick:
+        sys.exit("JAX has no GPU. Pass --quick to try this section on the CPU.")
+    names = QUICK_CASES if is_quick else [*get_jax_cases(), *get_torch_cases()]
+    header = "step", "over AdamW's", "compile", "over AdamW's", "peak bytes a weight"
+    deadline, tables, failure_count = time.monotonic() + TIMEOUT, {}, 0
+    for tree_name, shapes in (QUICK_TREES if is_quick else TREES).items():
+        jobs, rows = [partial(measure_case, name, shapes) for name in names], {}
+        for job, cells in run_jobs(jobs, os.cpu_count(), max(deadline - time.monotonic(), 0)):
+            if isinstance(cells, str):
+                print(f"{job.args[0]} failed on {tree_name}: {cells}", file=sys.stderr)
+                cells, failure_count = ["failed", "", "", "", ""], failure_count + 1
+            rows[job.args[0]] = cells
+            print(tree_name, job.args[0], *cells, sep=" | ", flush=True)
+            sorted_rows = [[name, *rows[name]] for name in names if name in rows]
+            tables[tree_name] = format_table([tree_name, *header], sorted_rows)
+            if not is_quick:
+                text = "\n\n".join([describe_hardware(), *tables.values()])
+                publish_result("gpu", text, is_printed=False)
+    if failure_count:
+        sys.exit(f"{failure_count} cases failed.")

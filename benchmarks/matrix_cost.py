@@ -17,7 +17,6 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 import gsgd_optax as gx
 from benchmarks import runners, traffic
 from benchmarks.cost_model import estimate_cost
-from benchmarks.gpu import make_abstract_tree
 from benchmarks.timing import format_table, publish_result
 
 BASELINE = "`optax.adamw`"
@@ -42,7 +41,7 @@ def benchmark_matrix_cost(round_count=3):
     rows = []
     traffic.compile_for_h100(optax.sgd(1.0), jax.ShapeDtypeStruct((1,), "float32"))
     for tree_name, shapes in TREES.items():
-        params, ratios, cells = make_abstract_tree(shapes, "float32"), {}, {}
+        params, ratios, cells = runners.make_abstract_tree(shapes, "float32"), {}, {}
         for _ in range(round_count):
             seconds = {}
             for name, optimizer in OPTIMIZERS.items():

@@ -23,6 +23,10 @@ def make_random_tree(shapes, dtype=jnp.float32):
     return jax.tree.map(lambda shape: jnp.copy(make_leaf(shape)), shapes, is_leaf=is_shape)
 
 
+def make_abstract_tree(shapes, dtype):
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x, dtype), shapes, is_leaf=is_shape)
+
+
 def is_shape(node):
     return isinstance(node, tuple)
 
@@ -92,6 +96,13 @@ def get_resnet50_shapes():
 
 def count_bytes(tree):
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def get_peak_bytes(compiled):
+    """The weights, gradients, state and temporary memory of a compiled step."""
+    memory = compiled.memory_analysis()
+    outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return memory.argument_size_in_bytes + memory.temp_size_in_bytes + outputs
 
 
 def apply_step(optimizer, params, state, grads):

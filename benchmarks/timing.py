@@ -5,6 +5,7 @@ import platform
 import re
 import time
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import jax
@@ -47,9 +48,10 @@ def format_table(header, rows):
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
 
 
-def publish_result(name, text):
+def publish_result(name, text, is_printed=True):
     """Print a result, and put it between its markers in docs/performance.md."""
-    print(f"\n{name}\n{text}", flush=True)
+    if is_printed:
+        print(f"\n{name}\n{text}", flush=True)
     page = DOCS_DIRECTORY / "performance.md"
     section = re.compile(f"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
     page.write_text(
@@ -59,9 +61,8 @@ def publish_result(name, text):
 
 def describe_hardware():
     device = jax.devices()[0]
-    versions = ", ".join(
-        f"{name} {version(name)}" for name in ("jax", "optax", "flax", "torch", "scipy")
-    )
+    names = filter(find_spec, ("jax", "optax", "flax", "torch", "scipy"))
+    versions = ", ".join(f"{name} {version(name)}" for name in names)
     return (
         f"Measured on the `{device.device_kind}` backend of an {platform.machine()} "
         f"{platform.system()} machine with {os.cpu_count()} cores, with Python "

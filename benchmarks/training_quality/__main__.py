@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.training_quality import jobs, report
-from benchmarks.training_quality.job_pool import run_jobs
+from benchmarks.job_pool import run_jobs
 from benchmarks.training_quality.optimizers import OPTIMIZERS, SETTINGS_SOURCES, TUNING_STARTS
 from benchmarks.training_quality.workloads import WORKLOADS
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.timing import time_interleaved
 from benchmarks.training_quality import tuning
-from benchmarks.training_quality.job_pool import lock_device
+from benchmarks.job_pool import lock_device
 from benchmarks.training_quality.optimizers import (
     GRIDS,
     OPTIMIZERS,
