@@ -1,7 +1,6 @@
 """Float32 precision for 16-bit weights."""
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -43,8 +42,9 @@ def _widen(tree: Tree) -> Tree:
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32) if is_narrow(x) else x, tree)
 
 
+_MIN_SHARED_SIZE = 2**14  # Smaller leaves gain nothing from reusing a buffer in `split_step`.
 _add_remainder = jax.jit(add_remainder, inline=True)
-_split_step = jax.jit(split_step, static_argnums=(4, 5), inline=True)
+_split_step = jax.jit(split_step, static_argnums=(5, 6), inline=True)
 
 
 def get_master_weight(weight: Any, remainder: jax.Array | None) -> Any:
@@ -121,11 +121,7 @@ def master_weights(
             extra["grad"] = _widen(extra["grad"])
         steps, inner_state = inner.update(grads, state.inner_state, masters, **extra)
 
-        split_leaf = functools.partial(_split_leaf, make_keys(state.rounding_count, "remainder"))
-        leaves, structure = trees.flatten(params)
-        columns = map(structure.flatten_up_to, (masters, steps, aligned, state.remainder))
-        pairs = [split_leaf(*row) for row in zip(leaves, *columns, strict=True)]
-        updates, remainder = (structure.unflatten([pair[i] for pair in pairs]) for i in (0, 1))
+        updates, remainder = _split_steps(params, masters, steps, aligned, state)
         return updates, MasterWeightsState(remainder, inner_state, state.rounding_count + 1)
 
     return optax.GradientTransformationExtraArgs(init_state, update_state)
@@ -146,18 +142,29 @@ def _find_bit_counts(optimizer: Any, params: Tree) -> dict[Path, int]:
     }
 
 
-def _split_leaf(
-    keys: Any, weight: Any, master: Any, step: Any, grad: Any, remainder: Any
-) -> tuple[Any, Any]:
-    """Split one leaf's float32 step into an update that survives rounding, and the remainder."""
-    if not is_narrow(weight):
-        return step, remainder
-    if grad is None:
-        return sharding.full_like(weight, 0, weight.dtype), remainder
-    dtype = trees.promote_dtypes(weight.dtype, jnp.result_type(grad))
-    step = trees.cast(step, jnp.float32)
-    update, new_remainder = _split_step(
-        master, step, weight, next(keys), dtype, get_bit_count(remainder)
+def _split_steps(
+    params: Tree, masters: Tree, steps: Tree, grads: Tree, state: MasterWeightsState
+) -> tuple[Tree, Tree]:
+    """Split each float32 step into an update that survives rounding, and the new remainder."""
+    weights, structure = trees.flatten(params)
+    masters, updates, grads, remainders = map(
+        structure.flatten_up_to, (masters, steps, grads, state.remainder)
     )
-    update = sharding.match_sharding(update, weight)
-    return update, None if remainder is None else sharding.match_sharding(new_remainder, remainder)
+    keys, dependency = make_keys(state.rounding_count, "remainder"), jnp.asarray(True)
+    for i, (weight, old) in enumerate(zip(weights, remainders, strict=True)):
+        if not is_narrow(weight):
+            continue
+        if grads[i] is None:
+            updates[i] = sharding.full_like(weight, 0, weight.dtype)
+            continue
+        dtype = trees.promote_dtypes(weight.dtype, jnp.result_type(grads[i]))
+        step = trees.cast(updates[i], jnp.float32)
+        update, new = _split_step(
+            masters[i], step, weight, next(keys), dependency, dtype, get_bit_count(old)
+        )
+        updates[i] = sharding.match_sharding(update, weight)
+        remainders[i] = None if old is None else sharding.match_sharding(new, old)
+        is_on_one_device = isinstance(new, jax.core.Tracer) and sharding.get_mesh(new).empty
+        if is_on_one_device and new.size >= _MIN_SHARED_SIZE:
+            dependency = new.ravel()[0] > 0
+    return structure.unflatten(updates), structure.unflatten(remainders)

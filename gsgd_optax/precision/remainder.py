@@ -59,12 +59,21 @@ def _split_float16(target: jax.Array, key: Any, bit_count: int) -> tuple[Any, An
     return ulp_count.astype(jnp.float32) * ulp, count
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(4, 5))
+def _store_after(x: jax.Array, dependency: jax.Array) -> jax.Array:
+    """`x`, in a buffer that XLA's CPU backend fills only once the boolean `dependency` is known.
+
+    It computes a division once, where it would repeat cheaper operations in each consumer.
+    """
+    return x / jnp.where((x == 0) & dependency, 2, 1).astype(x.dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(5, 6))
 def split_step(
     master: jax.Array,
     step: jax.Array,
     weight: jax.Array,
     key: Any,
+    dependency: jax.Array,
     update_dtype: Any,
     bit_count: int,
 ) -> tuple[jax.Array, jax.Array]:
@@ -72,8 +81,15 @@ def split_step(
 
     What `bit_count` more bits cannot hold is rounded stochastically. The update is exact while the
     weight changes by less than a factor of two, and is otherwise rounded to `update_dtype`.
+
+    A CPU kernel has one result, so there the sum is stored for the two kernels that read it. With a
+    `dependency` from the previous leaf, the leaves reuse one buffer for it.
     """
     target = master + step
+    if bit_count:
+        target = jax.lax.platform_dependent(
+            target, dependency, cpu=_store_after, default=lambda x, _: x
+        )
     split = _split_bfloat16 if weight.dtype == jnp.bfloat16 else _split_float16
     new_weight, low_bits = split(target, key, bit_count)
     is_in_range = jnp.abs(target) <= float(jnp.finfo(weight.dtype).max)

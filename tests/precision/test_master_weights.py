@@ -127,3 +127,17 @@ def test_nan_and_overflow_reach_the_weight(dtype, residual_bits):
     weights, grads = jnp.ones(3, dtype), jnp.array([np.nan, np.inf, -np.inf], dtype)
     final = repeat_step(gx.sgd(1.0, residual_bits=residual_bits), weights, grads, 1)[0]
     np.testing.assert_array_equal(np.float32(final), [np.nan, -np.inf, np.inf])
+
+
+def test_the_leaves_of_a_donated_step_share_their_temporary_memory_on_cpu():
+    optimizer = gx.adamw(0.1)
+
+    def take_step(params, state, grads):
+        updates, state = optimizer.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        params = [jnp.ones((128, 128), jnp.bfloat16)] * 12
+        step = jax.jit(take_step, donate_argnums=(0, 1))
+        compiled = step.lower(params, optimizer.init(params), params).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2 * optax.tree.size(params)
