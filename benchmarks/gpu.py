@@ -23,7 +23,7 @@ from benchmarks.job_pool import lock_device, run_jobs
 from benchmarks.runners import LEARNING_RATE
 from benchmarks.timing import describe_hardware, format_table, publish_result, time_interleaved
 
-TIMEOUT, COMPILE_TIMEOUT = 450, 150  # In seconds, for the whole section and for one case.
+TIMEOUT, MAX_COMPILE_TIMEOUT = 450, 120  # In seconds, for the whole section and for one case.
 STEP_COUNT = 10  # In one timed call, so that it includes a refresh of every basis.
 TREES = {
     "GPT-2 small, 124M": runners.get_gpt_shapes(12, 768),
@@ -119,11 +119,11 @@ def import_torch_case(module_name, class_name, options, dtype, shapes):
     return partial(runners.make_torch_runner, make_optimizer, sizes, dtype, device)
 
 
-def measure_case(name, shapes):
+def measure_case(name, shapes, compile_timeout):
     """The cells of one row. Times are interleaved with those of `optax.adamw`."""
     is_torch = name in get_torch_cases()
     with lock_device(is_shared=True):
-        signal.alarm(COMPILE_TIMEOUT)  # It ends the process, which no exception can do inside XLA.
+        signal.alarm(compile_timeout)  # It ends the process, which no exception can do inside XLA.
         make_baseline, baseline_compile_seconds, _ = compile_jax_case(
             optax.adamw(LEARNING_RATE), "float32", shapes
         )
@@ -160,8 +160,11 @@ def benchmark_gpu(is_quick=False):
     header = "step", "over AdamW's", "compile", "over AdamW's", "peak bytes a weight"
     deadline, tables, failure_count = time.monotonic() + TIMEOUT, {}, 0
     for tree_name, shapes in (QUICK_TREES if is_quick else TREES).items():
-        jobs, rows = [partial(measure_case, name, shapes) for name in names], {}
-        for job, cells in run_jobs(jobs, os.cpu_count(), max(deadline - time.monotonic(), 0)):
+        timeout = max(deadline - time.monotonic(), 0)
+        # A slow compilation must leave time for the other cases, which wait for it.
+        compile_timeout = min(math.ceil(0.6 * timeout), MAX_COMPILE_TIMEOUT)
+        jobs, rows = [partial(measure_case, name, shapes, compile_timeout) for name in names], {}
+        for job, cells in run_jobs(jobs, os.cpu_count(), timeout):
             if isinstance(cells, str):
                 print(f"{job.args[0]} failed on {tree_name}: {cells}", file=sys.stderr)
                 cells, failure_count = ["failed", "", "", "", ""], failure_count + 1

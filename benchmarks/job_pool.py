@@ -19,7 +19,7 @@ def lock_device(is_shared=False):
 
 
 def send_result(job, sender):
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", XLA_PYTHON_CLIENT_MEM_FRACTION="0.95")
     try:
         sender.send(job())
     except Exception:

@@ -102,7 +102,10 @@ def test_donated_and_wrapped_and_vmapped_runs_agree(name, x64):
     expected = run_donated(OPTIMIZERS[name](np.float64(RATE))) | {"frozen": 1.0}
     runs = jax.jit(jax.vmap(functools.partial(run_wrapped, name)))(jnp.array([0.01, RATE]))
     assert compute_loss(expected) != compute_loss(make_params(jnp.float32))
-    assert_close(jax.tree.map(lambda x: x[1], runs), expected, 0.1 if name in COMPACT else 1e-3)
+    # An accelerator orthogonalizes the float32 run in bfloat16, and the float64 run in float64.
+    is_rounded = name in ("auto", "muon", "normuon") and jax.default_backend() != "cpu"
+    tolerance = 0.1 if name in COMPACT or is_rounded else 1e-3
+    assert_close(jax.tree.map(lambda x: x[1], runs), expected, tolerance)
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,8 @@ def list_jobs(action, workload_name, entries, arguments):
     """By default, repeat the measurements that the workload's stored `entries` hold."""
     names = arguments.optimizers or [name for name in OPTIMIZERS if name in entries]
     if action == "time":
-        settings = {name: get_settings(entries, name) for name in ("AdamW", "auto")}
+        timed_names = ["AdamW", "auto", *["gx.muon"] * ("Muon" in entries)]
+        settings = {name: get_settings(entries, name) for name in timed_names}
         return [partial(jobs.time_steps, workload_name, settings)]
     if action == "tune":
         starts = {n: get_settings(entries, n) or x for n, x in TUNING_STARTS.items() if n in names}

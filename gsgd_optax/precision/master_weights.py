@@ -44,7 +44,7 @@ def _widen(tree: Tree) -> Tree:
 
 _MIN_SHARED_SIZE = 2**14  # Smaller leaves gain nothing from reusing a buffer in `split_step`.
 _add_remainder = jax.jit(add_remainder, inline=True)
-_split_step = jax.jit(split_step, static_argnums=(5, 6), inline=True)
+_split_step = jax.jit(split_step, static_argnums=(4, 5), inline=True)
 
 
 def get_master_weight(weight: Any, remainder: jax.Array | None) -> Any:
@@ -160,7 +160,7 @@ def _split_steps(
         dtype = trees.promote_dtypes(weight.dtype, jnp.result_type(grads[i]))
         step = trees.cast(updates[i], jnp.float32)
         update, new = _split_step(
-            masters[i], step, weight, next(keys), dependency, dtype, get_bit_count(old)
+            masters[i], step, weight, next(keys), dtype, get_bit_count(old), dependency
         )
         updates[i] = sharding.match_sharding(update, weight)
         remainders[i] = None if old is None else sharding.match_sharding(new, old)

@@ -67,15 +67,15 @@ def _store_after(x: jax.Array, dependency: jax.Array) -> jax.Array:
     return x / jnp.where((x == 0) & dependency, 2, 1).astype(x.dtype)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(5, 6))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(4, 5))
 def split_step(
     master: jax.Array,
     step: jax.Array,
     weight: jax.Array,
     key: Any,
-    dependency: jax.Array,
     update_dtype: Any,
     bit_count: int,
+    dependency: Any = True,
 ) -> tuple[jax.Array, jax.Array]:
     """The update from `weight` to the 16-bit value nearest `master + step`, and the remainder.
 
@@ -94,11 +94,14 @@ def split_step(
     new_weight, low_bits = split(target, key, bit_count)
     is_in_range = jnp.abs(target) <= float(jnp.finfo(weight.dtype).max)
     update = jnp.where(is_in_range, new_weight - weight.astype(jnp.float32), target)
+    # The select is needed in range too: ptxas 13.0 compiles a 16-bit store of a float's low bits
+    # as a conversion of its value.
+    low_bits = jnp.where(is_in_range, low_bits, 0)
     return update.astype(update_dtype), low_bits.astype(REMAINDER_DTYPES[bit_count] or jnp.int8)
 
 
 @split_step.defjvp
 def _split_step_jvp(update_dtype: Any, bit_count: int, primals: Any, tangents: Any) -> Any:
-    update, remainder = split_step(*primals, update_dtype, bit_count)
+    update, remainder = split_step(*primals[:4], update_dtype, bit_count, primals[4])
     zeros = jnp.zeros(remainder.shape, jax.dtypes.float0)
     return (update, remainder), (tangents[1].astype(update_dtype), zeros)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gsgd_optax.extend import Tree, divide_safely, dot, strip_metadata, zeros_like
+from gsgd_optax.extend import Tree, divide_safely, dot, strip_metadata, with_auto_axes, zeros_like
 from gsgd_optax.stages.quasi_newton.packing import Leaves, Packing
 
 PAIR_BYTES = 256 * 2**20
@@ -27,9 +27,13 @@ def compute_max_norm(tree: Tree) -> jax.Array:
 
 def _compute_products(stacks: Any, leaves: Leaves) -> jax.Array:
     """The inner product of `leaves` with each entry of the stacks."""
-    rows = zip(stacks, leaves, strict=True)
-    sums = [(stack.conj() * x[None]).real.sum(range(1, stack.ndim)) for stack, x in rows]
-    return functools.reduce(jnp.add, sums)
+
+    def multiply_rows(stacks: Any, leaves: Leaves) -> jax.Array:
+        rows = zip(stacks, leaves, strict=True)
+        products = (jnp.tensordot(s, x.conj(), x.ndim, precision="highest") for s, x in rows)
+        return functools.reduce(jnp.add, products).real
+
+    return with_auto_axes(multiply_rows, like=0.0)(stacks, leaves)
 
 
 def _combine_entries(stacks: Any, coefficients: jax.Array) -> Leaves:

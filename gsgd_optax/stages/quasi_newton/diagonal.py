@@ -54,7 +54,7 @@ def update_diagonal(diagonal: Leaves, gamma: jax.Array, secant: Secant) -> tuple
 
     def update_leaf(d: jax.Array, s_square: jax.Array, y_square: jax.Array) -> jax.Array:
         s_share, y_share = s_square / d / s_norm, y_square * d / y_norm
-        correction = ((size * s_share + 1) / (size * y_share + 1)) ** exponent
+        correction = jnp.exp(exponent * jnp.log((size * s_share + 1) / (size * y_share + 1)))
         return (d * correction / (jnp.maximum(1 - s_share, 1e-3) + y_share)).astype(d.dtype)
 
     diagonal = jax.tree.map(update_leaf, diagonal, s_squares, y_squares)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from gsgd_optax.extend import (
     StateAccessor,
@@ -16,14 +17,12 @@ from gsgd_optax.extend import (
     injectable,
     make_stage,
     match_sharding,
-    normalize_tree,
     require_whole_arrays,
     select,
-    sum_tree,
     zeros_like,
 )
 from gsgd_optax.stages.quasi_newton.bounds import Bounds, Box, check_bounds, make_box
-from gsgd_optax.stages.quasi_newton.curvature import init_pairs
+from gsgd_optax.stages.quasi_newton.curvature import compute_max_norm, init_pairs
 from gsgd_optax.stages.quasi_newton.diagonal import init_diagonal
 from gsgd_optax.stages.quasi_newton.packing import Leaves, Packing
 from gsgd_optax.stages.quasi_newton.search import Iterate, advance_search
@@ -63,7 +62,7 @@ def _read_loss(value: Any, grads: Leaves, dtype: Any) -> tuple[jax.Array, jax.Ar
     if jnp.ndim(value) or jnp.iscomplexobj(value):
         raise ValueError(f"value must be the loss as a real scalar, got {jax.typeof(value)}")
     eps = max(float(jnp.finfo(jnp.result_type(value, float)).eps), float(jnp.finfo(dtype).eps))
-    gradient_norm = normalize_tree(grads)[0]
+    gradient_norm = compute_max_norm(grads)
     loss = average_over_replicas(jnp.asarray(value, dtype), gradient_norm)
     return loss, jnp.where(jnp.isfinite(loss), eps * jnp.abs(loss), 0)
 
@@ -99,7 +98,7 @@ def _compute_direction(context: UpdateContext, state: StateAccessor, box: Box) -
     new, target = advance_search(old, point, trial, box, 0.0 if loss_ulp is None else loss_ulp)
 
     # There is no point to return to if the start, or the best point itself, is not finite.
-    is_at_best = sum_tree(list(map(jnp.not_equal, x, best))) == 0
+    is_at_best = compute_max_norm(optax.tree.sub(x, best)) == 0
     has_no_finite_point = ~trial.is_finite & (~trial.is_requested | is_at_best)
     fallback = [jnp.where(is_feasible, jnp.nan, leaf) for leaf in box.project(x)]
     target = select(has_no_finite_point, fallback, target)

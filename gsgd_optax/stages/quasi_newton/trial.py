@@ -67,8 +67,7 @@ def evaluate_trial(
 ) -> Trial:
     """Compare `point` with `base`. `loss_ulp` is None if no loss was passed."""
     eps = jnp.finfo(point.loss.dtype).eps
-    nonfinite_count = sum_tree([~jnp.isfinite(g) for g in point.grad])
-    is_finite = (nonfinite_count == 0) & jnp.isfinite(point.loss)
+    is_finite = jnp.isfinite(point.loss + sum_tree([0 * g for g in point.grad]))
     step = optax.tree.sub(point.x, base.x)
     grad_change = optax.tree.sub(select(is_finite, point.grad, base.grad), base.grad)
     step_norm, s = normalize_tree(step)
