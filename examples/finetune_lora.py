@@ -3,8 +3,9 @@
     python examples/finetune_lora.py
     python examples/finetune_lora.py --quick
 
-It downloads the encoder (90 MB) and the 20 Newsgroups data set. With `--quick` it uses two layers,
-and predicts which module of Python's standard library a line of documentation comes from.
+It downloads the encoder (90 MB) and the 20 Newsgroups data set. With `--quick`, it uses only the
+first two layers and downloads no data set. It then predicts which module of Python's standard
+library a line of documentation comes from.
 """
 
 import argparse
@@ -105,7 +106,7 @@ class TextClassifier(nnx.Module):
         return self.classifier(self.encode_tokens(tokens))
 
 
-@nnx.jit  # fit compiles the training step, but calls eval_fn as it is.
+@nnx.jit  # fit compiles the training step, but not eval_fn, which also calls this function.
 def compute_loss(model: TextClassifier, batch: Batch) -> tuple[jax.Array, dict[str, jax.Array]]:
     logits = model(batch["tokens"])
     loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch["labels"]).mean()
@@ -153,7 +154,8 @@ def main() -> None:
     class_count = int(labels.max()) + 1
     model = TextClassifier(weights, config.layer_count, class_count)
 
-    # The other weights get no gradient and no optimizer state, and are not copied.
+    # Only the LoRA adapters and the classifier are trained. The frozen weights get no gradient and
+    # no optimizer state, and are not copied.
     trainable = nnx.Any(nnx.LoRAParam, nnx.PathContains("classifier"))
     result = gx.fit(
         compute_loss,

@@ -36,7 +36,8 @@ POSITIONS = np.linspace(-5, 5, 128, dtype=np.float32)
 LOWER = Peak(height=0.0, center=-5.0, width=0.1, background=0.0)
 UPPER = Peak(height=np.inf, center=5.0, width=5.0, background=np.inf)
 NOISE = 0.02
-# Under vmap the loop runs until the last fit stops. In float32 a few fits cannot reach 1e-5.
+# Under vmap, the loop runs until the slowest fit stops. In float32, a few fits never reach a
+# tolerance of 1e-5, and would make all the others wait for MAX_STEP_COUNT steps.
 GRADIENT_TOLERANCE, MAX_STEP_COUNT = 5e-5, 100
 
 
@@ -67,7 +68,7 @@ def fit_peak(signal: jax.Array) -> tuple[Peak, jax.Array]:
     guess = Peak(signal.max(), center, width=jnp.float32(1), background=jnp.float32(0))
     state = LoopState(guess, optimizer.init(guess), jnp.float32(jnp.inf))
     state = jax.lax.while_loop(should_continue, run_step, state)
-    # state.params is the next trial point, and eval_params returns the best one so far.
+    # state.params is the next point to evaluate. eval_params returns the best point so far.
     return gx.eval_params(state.params, state.opt_state), gx.diagnostics(state.opt_state)["step"]
 
 

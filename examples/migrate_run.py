@@ -4,7 +4,8 @@
     python examples/migrate_run.py --source optax --quick
 
 The original job trains an MLP on scikit-learn's digits with AdamW and cosine decay, and takes a
-snapshot halfway. The run is then continued from the snapshot, with and without its optimizer state.
+snapshot halfway. `fit` then continues from the snapshot twice. With the imported optimizer state,
+it follows the original loss curve. With a new state, it does not.
 """
 
 import argparse
@@ -99,7 +100,8 @@ def main() -> None:
     parser.add_argument("--plot", help="the image file to save the curves to")
     arguments = parser.parse_args()
     width, step_count = (32, 200) if arguments.quick else (4096, 2000)
-    jax.config.update("jax_default_matmul_precision", "highest")  # A GPU's default is TF32.
+    # By default, a GPU multiplies in TF32, which is too imprecise to compare the loss curves.
+    jax.config.update("jax_default_matmul_precision", "highest")
     images, labels = load_digits(return_X_y=True)
     indices = np.random.default_rng(0).integers(len(labels), size=(step_count, 64))
     batches = [(np.float32(images[rows] / 16), labels[rows]) for rows in indices]
