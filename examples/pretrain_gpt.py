@@ -47,8 +47,8 @@ class TrainingConfig(NamedTuple):
 
 # A document is a paragraph in the full run and a line in the quick run, whose sequences are short.
 FULL_TRAINING = TrainingConfig(b"\n\n", batch_size=32, accumulation_steps=2, step_count=2000)
-QUICK_TRAINING = TrainingConfig(b"\n", batch_size=8, accumulation_steps=2, step_count=60)
-HELD_OUT_SEQUENCE_COUNT = 128
+QUICK_TRAINING = TrainingConfig(b"\n", batch_size=8, accumulation_steps=2, step_count=40)
+HELD_OUT_SEQUENCE_COUNT = 64
 
 
 def load_sequences(paths: Sequence[Path], separator: bytes, target_count: int) -> list[bytes]:
@@ -155,7 +155,6 @@ def main() -> None:
         log_every=config.step_count // 10,
         eval_fn=lambda model: {"loss": compute_loss(model, held_out)},
         eval_every=config.step_count // 5,
-        checkpoint_every_steps=500,
     )
     # This call starts a run, or resumes the one in the directory.
     result = train(checkpoint_dir=arguments.checkpoint_directory, callbacks=[print_metrics])

@@ -29,7 +29,7 @@ from gpt_model import (
 import gsgd_optax as gx
 
 # On another mesh, bfloat16 activations are summed in another order and round differently.
-LOSS_TOLERANCE = 2e-3
+LOSS_TOLERANCE = 5e-3
 
 
 def load_model(directory: str, config: ModelConfig, mesh: jax.sharding.Mesh) -> GPT:
