@@ -25,6 +25,7 @@ SECTIONS = {
     "compact_compilation": "traffic",
     "gpu": "gpu",
     "interfaces": "interfaces",
+    "features": "features",
     "policies": "interfaces",
     "fit": "loops",
     "fit_streams": "loops",

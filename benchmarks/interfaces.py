@@ -14,6 +14,9 @@ from benchmarks.runners import LEARNING_RATE, StepRunner, apply_step, make_step_
 from benchmarks.timing import format_ratio, format_table, publish_result, time_interleaved
 
 
+STEP_COUNT = 10  # In one call of `scan` or `fit`.
+
+
 def make_train_state_runner(optimizer, grads):
     state = TrainState.create(apply_fn=None, params=jax.tree.map(jnp.copy, grads), tx=optimizer)
     step = jax.jit(lambda state, grads: (state.apply_gradients(grads=grads),), donate_argnums=0)
@@ -49,7 +52,12 @@ def make_fit_runner(optimizer, grads):
     def step(params, _):
         return (
             gx.fit(
-                compute_half_square, params, jnp.zeros(8), optimizer, epochs=1, batch_size=1
+                compute_half_square,
+                params,
+                jnp.zeros(STEP_COUNT),
+                optimizer,
+                epochs=1,
+                batch_size=1,
             ).params,
         )
 
@@ -61,7 +69,7 @@ def make_scan_runner(optimizer, grads):
         def take_step(_, carry):
             return apply_step(optimizer, *carry, jax.tree.map(jnp.add, grads, carry[0]))
 
-        return jax.lax.fori_loop(0, 8, take_step, (params, state))
+        return jax.lax.fori_loop(0, STEP_COUNT, take_step, (params, state))
 
     carry = jax.tree.map(jnp.copy, (grads, optimizer.init(grads)))
     return StepRunner(jax.jit(run_steps, donate_argnums=(0, 1)), carry, grads)
@@ -69,8 +77,9 @@ def make_scan_runner(optimizer, grads):
 
 def make_mesh_runner(optimizer, grads):
     mesh = jax.make_mesh((jax.device_count(),), ("data",), (jax.sharding.AxisType.Auto,))
-    sharding = jax.NamedSharding(mesh, jax.P(None, "data"))
-    return make_step_runner(optimizer, jax.device_put(grads, sharding))
+    specs = jax.tree.map(lambda x: jax.P(*[None] * (x.ndim - 1), "data"), grads)
+    shardings = jax.tree.map(functools.partial(jax.NamedSharding, mesh), specs)
+    return make_step_runner(optimizer, jax.device_put(grads, shardings))
 
 
 INTERFACES = {
@@ -151,6 +160,7 @@ def benchmark_policies():
         runners = {"adam": make_step_runner(optax.adam(LEARNING_RATE), grads)} | {
             n: make_alternating_runner(o, grads) for n, o in steps.items()
         }
+        runners["`policies.sgd_bb`"](20)  # Its first two epochs are a special case.
         for name, optimizer in accessors.items():
             read = jax.jit(getattr(gx, name))
             runners[f"`{name}`"] = StepRunner(

@@ -78,15 +78,15 @@ def benchmark_compact():
     import torch
 
     rows = []
-    for dtype in ("float32", "bfloat16"):
-        grads = make_tree(24_000_000, 2, jnp.dtype(dtype))
+    for dtype, leaf_count in ("float32", 24), ("bfloat16", 24), ("bfloat16", 2):
+        grads = make_tree(24_000_000, leaf_count, jnp.dtype(dtype))
         runners = {
-            f"{dtype} weights, {state_dtype} state": make_step_runner(
+            f"{leaf_count} {dtype} leaves, {state_dtype} state": make_step_runner(
                 gx.adamw(LEARNING_RATE, state_dtype=state_dtype), grads
             )
             for state_dtype in ("float32", "bfloat16", "int8")
         }
-        baseline = make_step_runner(optax.adamw(LEARNING_RATE), make_tree(24_000_000, 2))
+        baseline = make_step_runner(optax.adamw(LEARNING_RATE), make_tree(24_000_000, leaf_count))
         fused = functools.partial(torch.optim.AdamW, fused=True)
         torch_runner = make_torch_runner(fused, [g.shape for g in grads.values()])
         seconds = time_interleaved({**runners, "optax": baseline, "torch": torch_runner})

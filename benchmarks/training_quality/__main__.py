@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.training_quality import jobs, report
 from benchmarks.job_pool import run_jobs
+from benchmarks.training_quality import jobs, report
 from benchmarks.training_quality.optimizers import OPTIMIZERS, SETTINGS_SOURCES, TUNING_STARTS
 from benchmarks.training_quality.workloads import WORKLOADS
 

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import os
 import re
 import subprocess
@@ -16,6 +17,7 @@ from sklearn.feature_extraction.image import extract_patches_2d
 
 CACHE_DIRECTORY = Path(os.environ.get("GSGD_BENCHMARK_CACHE", Path.home() / ".cache/gsgd_optax"))
 SECTION_COUNT = 30
+GPT2_WORD_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -52,19 +54,19 @@ def cache_arrays(build_arrays):
 @cache_arrays
 def build_source_tokens(vocabulary_size, token_count):
     """Tokenize the installed packages' Python files, in random order, with a BPE of their own."""
-    from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+    import rustbpe
 
     paths = sorted(Path(sysconfig.get_path("purelib")).rglob("*.py"))
     paths = [path for path in paths if 2_000 < path.stat().st_size < 60_000]
     np.random.default_rng(0).shuffle(paths)
     texts = (path.read_text("ascii", "ignore") for path in paths)
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    trainer = trainers.BpeTrainer(vocab_size=vocabulary_size, show_progress=False)
-    tokenizer.train_from_iterator([next(texts) for _ in range(300)], trainer)
+    # The text is ASCII, so the 128 other bytes need no token.
+    tokenizer, sample = rustbpe.Tokenizer(), itertools.islice(texts, 300)
+    tokenizer.train_from_iterator(sample, vocabulary_size + 128, pattern=GPT2_WORD_PATTERN)
     files = []
     for text in texts:
-        files.append(np.array(tokenizer.encode(text).ids, np.uint16))
+        tokens = np.array(tokenizer.encode(text), np.uint16)
+        files.append(np.where(tokens < 256, tokens, tokens - 128))
         if (token_count := token_count - len(files[-1])) <= 0:
             break
     return {"tokens": np.concatenate(files)}
@@ -85,7 +87,7 @@ def build_package_descriptions():
     """Tokenize Debian's package descriptions, and keep the MiniLM weights that they need."""
     from huggingface_hub import hf_hub_download
     from safetensors.numpy import load_file
-    from tokenizers import Tokenizer
+    from tokenizers import Padding, Tokenizer, Truncation
 
     index = subprocess.check_output(["apt-cache", "dumpavail"], text=True)
     records = [
@@ -100,10 +102,16 @@ def build_package_descriptions():
     sections = [section for section, _ in counts.most_common(SECTION_COUNT)]
     records = [record for record in records if record["Section"] in sections][:16_384]
     rng.shuffle(records)
-    tokenizer = Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json"))
-    tokenizer.enable_truncation(16)
-    tokenizer.enable_padding(length=16)
-    tokens = np.array([tokenizer.encode(record["Description"]).ids for record in records])
+    encodings = (
+        Tokenizer.from_pretrained(MINILM)
+        .compile()
+        .encode_batch(
+            [record["Description"] for record in records],
+            padding=Padding(length=16),
+            truncation=Truncation(16),
+        )
+    )
+    tokens = np.array([encoding.ids for encoding in encodings])
     used_tokens, tokens = np.unique(tokens, return_inverse=True)
     weights = load_file(hf_hub_download(MINILM, "model.safetensors"))
     for name, rows in (("word", used_tokens), ("position", slice(16))):

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks.job_pool import lock_device
 from benchmarks.timing import time_interleaved
 from benchmarks.training_quality import tuning
-from benchmarks.job_pool import lock_device
 from benchmarks.training_quality.optimizers import (
     GRIDS,
     OPTIMIZERS,

@@ -120,7 +120,7 @@ def injectable(factory: Callable[P, R], /) -> Callable[P, R]: ...
 @overload
 def injectable(*, static: Sequence[str]) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
 def injectable(factory: Any = None, /, *, static: Sequence[str] = ()) -> Any:
-    """Make a factory right under `optax.inject_hyperparams` without `static_args`.
+    """Decorate an optimizer's factory, so that `optax.inject_hyperparams` needs no `static_args`.
 
     optax traces every number and calls every callable as a schedule. It passes on unchanged the
     arguments declared with `@injectable(static=[...])`, and those named `mask`, `policy`, `roles`,

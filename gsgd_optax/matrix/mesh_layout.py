@@ -95,7 +95,7 @@ def choose_layout(plan: StackPlan, arrays: Tree) -> MeshLayout | None:
 
 
 def call_rounded(function: Callable[..., Any], dtype: Any, *operands: Any) -> Any:
-    """`function(*operands)`. An accelerator passes float32 operands in `dtype`, if there is one."""
+    """Call `function(*operands)`. A GPU or TPU first rounds float32 operands to `dtype`, if set."""
     if dtype is None or any(x.dtype != jnp.float32 for x in jax.tree.leaves(operands)):
         return function(*operands)
 

@@ -15,7 +15,7 @@ from gsgd_optax.extend import (
     select,
     zeros_like,
 )
-from gsgd_optax.policies.vectors import clip_learning_rate, compare_vectors, overwrite
+from gsgd_optax.policies.vectors import clip_learning_rate, compare_vectors, compute_if, overwrite
 from gsgd_optax.stages.rules import Policy
 
 
@@ -103,26 +103,25 @@ def sgd_bb(steps_per_epoch: int, *, axis_name: AxisName = None) -> Policy:
     def update(k: Any, alpha0: Any, params: Tree, grad: Tree, state: Any, **extra: Any) -> Any:
         last, mean, step_index, reference_norm, max_norm = state
         is_epoch_start, is_early = step_index == 0, k < 2 * steps_per_epoch
-        quotient, cos = last.measure_curvature(extra["grad_point"], mean, axis_name)
-        direction = extra["direction"]
-        fallback = last.estimate_learning_rate(is_early, alpha0, params, direction, axis_name)
-        alpha = jnp.where(
-            quotient > 0, quotient / _get_positive_cosine(jnp.abs(cos)) / steps_per_epoch, fallback
-        )
-        alpha = jnp.where(is_early, fallback, jnp.where(is_epoch_start, alpha, last.alpha))
+        point, grad_norm = extra["grad_point"], compute_norm(grad, axis_name)
+
+        def estimate_rate() -> jax.Array:
+            quotient, cos = last.measure_curvature(point, mean, axis_name)
+            rate = quotient / _get_positive_cosine(jnp.abs(cos)) / steps_per_epoch
+            step = extra["direction"]
+            fallback = last.estimate_learning_rate(is_early, alpha0, params, step, axis_name)
+            return jnp.where(~is_early & (quotient > 0), rate, fallback)
+
+        alpha = compute_if(is_early | is_epoch_start, estimate_rate, last.alpha)
         # s and y come from different stretches of the path, so their quotient can be unstable.
-        grad_norm = compute_norm(grad, axis_name)
         reference_norm = jnp.where(
             k == 0, grad_norm, jnp.where(is_epoch_start, max_norm, reference_norm)
         )
         max_norm = jnp.where(is_epoch_start, grad_norm, jnp.maximum(max_norm, grad_norm))
         is_spike = (grad_norm > 10 * reference_norm) & (grad_norm == max_norm) & ~is_early
         alpha = jnp.where(is_spike, alpha * divide_safely(reference_norm, grad_norm, 0), alpha)
-        last = select(
-            is_epoch_start,
-            SecantState(extra["grad_point"], mean, alpha),
-            last._replace(alpha=alpha),
-        )
+        is_stored = is_epoch_start & ~(alpha < 0)  # It waits for alpha, as `overwrite` does.
+        last = select(is_stored, SecantState(point, mean, alpha), last._replace(alpha=alpha))
         contribution = optax.tree.scale(1 / steps_per_epoch, grad)
         mean = jax.tree.map(lambda m, g: jnp.where(is_epoch_start, 0, m) + g, mean, contribution)
         return alpha, (last, mean, (step_index + 1) % steps_per_epoch, reference_norm, max_norm)

@@ -1,5 +1,8 @@
 """The operations on whole trees that several policies share."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -30,6 +33,13 @@ def clip_learning_rate(
         jnp.inf,
     )
     return jnp.where(alpha > 1e4 * unit_rate, unit_rate, alpha)
+
+
+def compute_if(condition: jax.Array, compute: Callable[[], jax.Array], otherwise: Any) -> jax.Array:
+    """`jnp.where(condition, compute(), otherwise)`, which calls `compute` only if it is needed."""
+    # In `shard_map`, both branches must vary over the same axes.
+    zero = jnp.zeros_like(jax.eval_shape(compute))
+    return jnp.where(condition, jax.lax.cond(condition, compute, lambda: zero), otherwise)
 
 
 def multiply(a: Tree, b: Tree) -> Tree:

@@ -98,7 +98,9 @@ def auto(
     state_dtype: Any = None,
     residual_bits: int | None = None,
 ) -> Transformation:
-    r"""For mini-batches: orthogonalized NAdam in an eigenbasis, at a learning rate that it finds.
+    r"""Train on mini-batches with no learning rate to tune.
+
+    Its direction $D$ is NAdam's, taken in an eigenbasis of the gradients and orthogonalized.
 
     $$W_{k+1} = W_k - \alpha_k\,c\,(D + \lambda W_k) - 2\,\alpha_k^2\,W_k, \qquad
       \alpha_k = d_k\,\eta_k$$

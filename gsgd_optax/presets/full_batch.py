@@ -10,11 +10,10 @@ from gsgd_optax.stages.quasi_newton.bounds import Bounds, make_box
 
 @injectable(static=["memory", "bounds"])
 def auto_full_batch(*, memory: int | None = None, bounds: Bounds | None = None) -> Transformation:
-    r"""For deterministic smooth losses: $W_{k+1} = W_k - H_k^{-1} g$, by `quasi_newton`.
+    r"""Minimize a smooth, deterministic loss with L-BFGS: $W_{k+1} = W_k - H_k^{-1} g$.
 
-    It takes one gradient a step. Pass the loss to `update` as `value=`, as `fit` does, and it
-    shortens every step that raises it. The params are trial points: use `eval_params`, which
-    returns the best so far.
+    Pass the loss to `update` as `value=`, as `fit` does, so that a step which raises it is
+    shortened. `params` is the next point to try, and `eval_params` returns the best point so far.
 
     Args:
         memory: The number of curvature pairs, as in `quasi_newton`.

@@ -11,6 +11,7 @@ import optax
 
 from gsgd_optax.core import trees
 from gsgd_optax.extend import (
+    ParamRole,
     Scalar,
     ScalarOrSchedule,
     Transformation,
@@ -19,11 +20,11 @@ from gsgd_optax.extend import (
     abs_sq,
     check_count,
     check_decay,
+    infer_roles,
     injectable,
     make_preset,
     make_stateless_stage,
 )
-from gsgd_optax.matrix.roles import ParamRole, infer_roles
 from gsgd_optax.presets.optional_stages import make_decay_stage, make_first_moment_stage
 from gsgd_optax.stages.correction import variance_correction
 from gsgd_optax.stages.eigenbasis import eigenbasis
@@ -66,6 +67,9 @@ def _partition_by_role(
         return optax.partition(chains, lambda _: labels)  # An Equinox tree would be called itself.
 
     def update(grads: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
+        if isinstance(grads, UpdateContext) and not grads.writers and not grads.step_rules:
+            # An earlier stage, such as `ascend`, has changed only the gradient.
+            grads = jax.tree.map(lambda g, skip: None if skip else g, grads.g, grads.skipped)
         if params is None:
             return build_partition(grads).update(grads, state, **extra)
         grads = trees.align_gradients(grads, params)

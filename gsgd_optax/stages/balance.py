@@ -32,7 +32,7 @@ def balanced_correction(eps: Scalar = 1e-4) -> Transformation:
 
     A bar is a mean over the matrix or the row, and $r$ has a root mean square of 1. As
     $\varepsilon$ is relative, the step is the same at any scale of the loss, and what rounding
-    leaves in a direction without gradient is not blown up.
+    leaves in a direction without gradient is not amplified.
 
     Examples:
         >>> q = gx.ema_second_moment(0.0)
@@ -69,13 +69,13 @@ def balance_rows(
     kinds: Sequence[str] = MATRIX_KINDS,
     roles: Any = None,
 ) -> Transformation:
-    r"""Lengthen the fan-in rows of small gradient, and scale each matrix to an RMS of 1.
+    r"""Lengthen the step of the inputs whose gradient is small, and give each matrix an RMS of 1.
 
     $$D_i \leftarrow c\,(s_i + 0.01)^{-p}\,\frac{s_i}{s_i + \delta}\,D_i, \qquad
       s_i = \bar v_i / \bar v$$
 
     A bar is a mean over the row or the matrix. $\delta$ is $10^{-9}$ in float32, and removes the
-    rows that hold only rounding error. It follows `orthogonalize`, which would undo it.
+    rows that hold only rounding error. Put it after `orthogonalize`, which would undo it.
 
     Args:
         power: $p$.

@@ -32,7 +32,7 @@ class AdaDeltaStepState(NamedTuple):
 def variance_correction(
     eps: Scalar = 1e-8, *, eps_in_sqrt: bool = True, eps_root: Scalar = 0.0
 ) -> Transformation:
-    r"""Scale each coordinate by its size: $w = 1 / \sqrt{\varepsilon + v}$.
+    r"""Compute the preconditioner from the second moment: $w = 1 / \sqrt{\varepsilon + v}$.
 
     Args:
         eps: $\varepsilon$. It may be 0: a coordinate whose $v$ is 0 then stays where it is.

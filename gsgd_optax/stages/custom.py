@@ -40,7 +40,7 @@ def _wrap_transform(name: str, term: str, tx: Any) -> Transformation:
 
 
 def second_moment(tx: Any) -> Transformation:
-    r"""Your own $Q$: $v = \mathrm{tx}(g)$, for any optax transform.
+    r"""Use the output of the optax transform `tx` as the second moment: $v = \mathrm{tx}(g)$.
 
     Examples:
         >>> squares = optax.stateless_with_tree_map(lambda g, _: g * g)
@@ -53,7 +53,9 @@ def second_moment(tx: Any) -> Transformation:
 
 
 def first_moment(tx: Any) -> Transformation:
-    r"""Your own $A$: $m = \mathrm{tx}(g)$. After `heavy_ball`, `tx` gets `momentum=`$\beta_k$.
+    r"""Use the output of the optax transform `tx` as the first moment: $m = \mathrm{tx}(g)$.
+
+    After `heavy_ball`, `tx` also receives $\beta_k$ as the extra argument `momentum`.
 
     Examples:
         >>> opt = optax.chain(gx.first_moment(optax.scale_by_sign()), gx.lr_schedule(0.1))
@@ -64,7 +66,7 @@ def first_moment(tx: Any) -> Transformation:
 
 
 def preconditioner(tx: Any) -> Transformation:
-    r"""Your own scaling: $w = \mathrm{tx}(g)$, in place of a $Q$ and its correction.
+    r"""Use the output of the optax transform `tx` as the preconditioner: $w = \mathrm{tx}(g)$.
 
     Examples:
         >>> inverse = optax.stateless_with_tree_map(lambda g, _: 1 / (1 + jnp.abs(g)))

@@ -31,13 +31,14 @@ class GradientScaleState(NamedTuple):
 
 
 def rescale_gradient(max_growth: Scalar = 10.0, decay: Scalar = 0.99) -> Transformation:
-    r"""Clip the gradient's spikes, and divide it by the size of the first one. It comes first.
+    r"""Clip spikes in the gradient, and divide it by the mean magnitude of the first gradient.
 
     $$s = \operatorname{mean} |g|, \qquad g \leftarrow \frac{\min(s, \tau p)}{s}\,\frac{g}{u},
       \qquad p \leftarrow \max\big(\gamma p, \min(s, \tau p)\big)$$
 
     The peak $p$ and the unit $u$ start at the first $s$ that is not 0. The unit is constant while
     the gradient is within a factor of $10^6$ of it, so the moments see the gradient rise and fall.
+    Put this stage first in the chain.
 
     Args:
         max_growth: $\tau$.

@@ -73,10 +73,10 @@ def lr_schedule(
 
 
 def combine_moments(*, keep_none: bool = False) -> Transformation:
-    r"""Close the chain early as plain $w \odot m$, for ordinary optax transforms to follow.
+    r"""End the stages and return $w \odot m$ as ordinary updates, for optax transforms to follow.
 
-    A stage after it takes its output for the gradient. To keep a policy's gradient, use
-    `map_direction`.
+    A later stage or policy receives these updates in place of the gradient. To transform
+    $w \odot m$ and keep the gradient, use `map_direction`.
 
     Args:
         keep_none: Give None instead of zeros at a leaf whose gradient is None, so that the gsgd

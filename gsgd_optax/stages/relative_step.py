@@ -105,9 +105,9 @@ def scale_by_initial_rms(
         embedding: A further factor on the $c$ of an embedding, which raises it to at most 0.6.
         min_vector: The least $c$ of a vector's entry. It is multiplied by the geometric mean of
             $\min(r \sqrt n, 1)$ over the matrices.
-        max_vector: The largest.
+        max_vector: The largest $c$ of a vector's entry.
         head: A further factor on the $c$ of an output head.
-        untied: One more on that of an embedding, unless it is tied to the output.
+        untied: A further factor on the $c$ of an embedding that is not also the output layer.
         roles: Overrides of the inferred roles, as in `describe_params`.
 
     Examples:

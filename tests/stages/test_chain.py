@@ -231,3 +231,14 @@ def test_the_count_saturates():
     params, state = apply_gradients(optimizer, 0.0, np.ones(3), state)
     assert gx.diagnostics(state)["step"] == limit
     assert_close(params, -0.3, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_ascend_before_muon_negates_its_gradient(dtype):
+    params = {"kernel": jnp.eye(3, dtype=dtype), "bias": jnp.ones(3, dtype), "scale": jnp.ones(3)}
+    grads = {"kernel": params["kernel"] + 1, "bias": params["bias"], "scale": None}
+    actual, expected = (
+        jax.jit(x.update)(grads, x.init(params), params)[0]
+        for x in (optax.chain(first, gx.muon(0.1)) for first in (gx.ascend(), optax.scale(-1)))
+    )
+    assert_close(optax.tree.cast(actual, jnp.float32), optax.tree.cast(expected, jnp.float32), 1e-6)

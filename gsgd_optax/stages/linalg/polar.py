@@ -106,7 +106,7 @@ def _split_into_segments(coefficients: Coefficients, x: jax.Array) -> list[Coeff
     return segments
 
 
-def _iterate(
+def _run_iterations(
     d: jax.Array,
     dtype: Any,
     *,
@@ -147,15 +147,16 @@ def _iterate(
 
 @functools.partial(jax.jit, static_argnames=("dtype", "coefficients", "normalization", "keep_norm"))
 def compute_polar_factor(d: jax.Array, dtype: Any, **options: Any) -> jax.Array:
-    """About UVᵀ for each D = UΣVᵀ, with the `options` of `_iterate`.
+    """About UVᵀ for each D = UΣVᵀ, with the `options` of `_run_iterations`.
 
     A `dtype` of None is bfloat16 for float32 on accelerators.
     """
-    iterate = functools.partial(_iterate, d, **options)
+    run_iterations = functools.partial(_run_iterations, d, **options)
     if jnp.iscomplexobj(d) or (dtype is None and d.dtype != jnp.float32):
-        return iterate(dtype=d.dtype)
+        return run_iterations(dtype=d.dtype)
     if dtype is not None:
-        return iterate(dtype=dtype)
+        return run_iterations(dtype=dtype)
     return jax.lax.platform_dependent(
-        cpu=lambda: iterate(dtype=d.dtype), default=lambda: iterate(dtype=jnp.bfloat16)
+        cpu=lambda: run_iterations(dtype=d.dtype),
+        default=lambda: run_iterations(dtype=jnp.bfloat16),
     )
