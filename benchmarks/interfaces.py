@@ -13,7 +13,6 @@ import gsgd_optax as gx
 from benchmarks.runners import LEARNING_RATE, StepRunner, apply_step, make_step_runner, make_tree
 from benchmarks.timing import format_ratio, format_table, publish_result, time_interleaved
 
-
 STEP_COUNT = 10  # In one call of `scan` or `fit`.
 
 
