@@ -10,12 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from gsgd_optax.core.sharding import match_sharding
-from gsgd_optax.core.trees import Tree
 from gsgd_optax.training import sharding
 from gsgd_optax.training.compilation import CompiledFunction
-from gsgd_optax.training.data.chunk import BatchChunk, DeviceBatches
-from gsgd_optax.training.data.stream_source import StreamSource
-from gsgd_optax.training.task import Task
+from gsgd_optax.training.data.chunk import BatchChunk, BatchSource, DeviceBatches
+from gsgd_optax.training.objective import ModelOutput
 from gsgd_optax.training.train_step import StepRecord, TrainState, TrainStep
 
 _MAX_STEP_COUNT = 1024
@@ -37,7 +35,7 @@ class PackedRecords:
         row = jnp.concatenate([jnp.ravel(x).astype(float) for x in leaves])
         return cls(row[None], structure, tuple(map(jnp.shape, leaves)))
 
-    def unpack(self, start: int, count: int) -> StepRecord:
+    def unpack_records(self, start: int, count: int) -> StepRecord:
         """Return float64 arrays with a leading axis of steps, up to the first that converged."""
         rows = np.asarray(self.rows)
         rows = (rows[start : start + count] if len(rows) > 1 else rows).astype(np.float64)
@@ -60,7 +58,7 @@ class _Control(NamedTuple):
     epoch_length: Any = None
     seed: Any = None
     last_loss: Any = None
-    is_evaluated: Any = None  # Whether to use the evaluation that was passed, and not the batch.
+    uses_output: Any = None  # Whether to use the `ModelOutput` that was passed, and not the batch.
 
     def locate_step(self, offset: Any) -> tuple[Any, Any]:
         """Return the step's key, and whether the step ends an epoch."""
@@ -80,108 +78,106 @@ class _BatchRequiredError(Exception):
     """The optimizer evaluates the loss itself, so it cannot be compiled apart from the batch."""
 
 
-def _require_batch(_: Tree) -> Any:
+def _require_batch(_: Any) -> Any:
     raise _BatchRequiredError
 
 
 class Dispatcher:
     """Runs a step function over chunks, in a compiled loop with a variable number of iterations.
 
-    The program is compiled for the shape of a stream's first batch. A batch of another shape is
-    evaluated by a program of its own, whose output is passed to the optimizer in the first one.
+    The program is compiled for the shape of a stream's first batch. For a batch of another shape,
+    the model runs in a program of its own, whose output is passed to the optimizer in the first.
     """
 
-    def __init__(self, step: TrainStep, task: Task) -> None:
-        self._step, self._task, is_in_place = step, task, step.is_in_place
-        self._run = CompiledFunction("train_steps", self._run_steps, task.mesh, is_in_place)
-        self._evaluate = CompiledFunction("evaluate_batch", self._evaluate_step, task.mesh)
-        self._shares_optimizer = step.is_separable and isinstance(task.source, StreamSource)
-        self._placeholders: tuple[DeviceBatches | None, Any] | None = None
+    def __init__(self, step: TrainStep, source: BatchSource) -> None:
+        self._step, self._source, self._mesh = step, source, step.objective.mesh
+        self._run_steps = CompiledFunction(
+            "train_steps", self._trace_steps, self._mesh, donate=step.is_in_place
+        )
+        self._run_model = CompiledFunction("evaluate_batch", self._trace_model, self._mesh)
+        self._shares_optimizer = source.epoch_length is None
+        self._placeholder_batches: DeviceBatches | None = None
+        self._placeholder_output: ModelOutput | None = None
 
         # In a loop, XLA needs more temporary memory, and a large step gains nothing from it.
-        if not (task.objective.avoids_loops or is_in_place):
-            value_count = 5 + sum(x.size for x in task.objective.output_type.metrics.values())
+        if not (step.objective.avoids_loops or step.is_in_place):
+            value_count = 5 + sum(x.size for x in step.objective.output_type.metrics.values())
             capacity = min(_MAX_STEP_COUNT, _MAX_METRIC_VALUE_COUNT // value_count)
-            task.source.max_capacity = max(1, capacity)
+            source.max_capacity = max(1, capacity)
 
     def start_steps(
         self, state: TrainState, chunk: BatchChunk, steps: range, last_loss: float | None
     ) -> tuple[TrainState, PackedRecords]:
         """Start the given steps of `chunk`, and return without waiting for them."""
-        first, seed = chunk.start, self._task.source.settings["seed"]
+        first, has_key = chunk.start, self._step.objective.model.has_state
         values = [steps.start - first.step, steps.stop - first.step]
-        if self._task.model.has_state or chunk.arrays.last_batch_size:
+        if has_key or chunk.arrays.last_batch_size:
             values += [first.epoch, first.epoch_step, chunk.epoch_length]
-            values += [seed] * self._task.model.has_state
+            values += [self._source.settings["seed"]] * has_key
         control = _Control(*map(np.uint32, values))
         if last_loss is not None:
             control = control._replace(last_loss=np.array(last_loss, jnp.result_type(float)))
         if self._shares_optimizer:
             try:
-                return self._start_with_shared_optimizer(state, chunk, control)
+                return self._run_steps(state, *self._route_chunk(state, chunk, control))
             except _BatchRequiredError:
                 self._shares_optimizer = False
-        return self._run(state, self._task.frozen, chunk.arrays, None, control)
+        return self._run_steps(state, chunk.arrays, None, control)
 
-    def _start_with_shared_optimizer(
+    def _route_chunk(
         self, state: TrainState, chunk: BatchChunk, control: _Control
-    ) -> tuple[TrainState, PackedRecords]:
-        frozen = self._task.frozen
-        self._placeholders = self._placeholders or self._make_placeholders(state)
-        arrays, evaluations = self._placeholders
+    ) -> tuple[DeviceBatches | None, ModelOutput | None, _Control]:
+        """Return arguments whose shapes do not depend on those of a stream's `chunk`."""
+        if self._placeholder_output is None and (batches := self._source.get_placeholder_batches()):
+            output_type = jax.eval_shape(self._trace_model, state, batches, control)
+            output_type = output_type._replace(mutable=None, grads=None, eval_mutable=None)
+            zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), output_type)
+            weights, mutable = state.variables
+            self._placeholder_batches = batches
+            self._placeholder_output = sharding.put_on_mesh(self._mesh, zeros)._replace(
+                mutable=mutable, grads=weights, eval_mutable=state.eval_mutable
+            )
+        control = control._replace(uses_output=np.bool_(not chunk.has_first_shape))
         if chunk.has_first_shape:
-            arrays = chunk.arrays
-        else:
-            evaluations = self._evaluate(state, frozen, chunk.arrays, control)
-        if arrays is not None and evaluations is not None:
-            control = control._replace(is_evaluated=np.bool_(not chunk.has_first_shape))
-        return self._run(state, frozen, arrays, evaluations, control)
+            return chunk.arrays, self._placeholder_output, control
+        return self._placeholder_batches, self._run_model(state, chunk.arrays, control), control
 
-    def _make_placeholders(self, state: TrainState) -> tuple[DeviceBatches | None, Any]:
-        """Return the unused batches and evaluation for a loop, or None for a step without one."""
-        assert isinstance(self._task.source, StreamSource)
-        arrays, mesh = self._task.source.get_first_step(), self._task.mesh
-        if arrays.capacity is None:
-            return None, None
-        types = self._task.objective.output_type._replace(mutable=None, grads=None)
-        zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), types)
-        weights, mutable = state.variables
-        evaluation = sharding.put_on_mesh(mesh, zeros)._replace(mutable=mutable, grads=weights)
-        return arrays, (evaluation, state.eval_mutable)
-
-    def _evaluate_step(
-        self, state: TrainState, frozen: Any, arrays: DeviceBatches, control: _Control
-    ) -> Any:
+    def _trace_model(self, state: TrainState, arrays: DeviceBatches, control: _Control) -> Any:
         key, ends_epoch = control.locate_step(control.start_offset)
-        evaluate = functools.partial(self._step.evaluate, state, frozen, key)
-        evaluation, eval_mutable = arrays.call_on_batch(control.start_offset, ends_epoch, evaluate)
-        grads = jax.tree.map(match_sharding, evaluation.grads, state.variables.weights)
-        return evaluation._replace(grads=grads), eval_mutable
+        run_model = functools.partial(self._step.run_model, state, key)
+        output = arrays.call_on_batch(control.start_offset, ends_epoch, run_model)
+        grads = jax.tree.map(match_sharding, output.grads, state.variables.weights)
+        return output._replace(grads=grads)
 
-    def _run_steps(
-        self, initial: TrainState, frozen: Any, arrays: Any, evaluations: Any, control: _Control
+    def _trace_steps(
+        self, initial: TrainState, arrays: Any, passed_output: Any, control: _Control
     ) -> tuple[TrainState, PackedRecords]:
+        """Either of `arrays` and `passed_output` may be None. With both, `control` selects one."""
+
         @functools.partial(jax.jit, inline=True)
         def take_step(state: TrainState, offset: Any, last_loss: Any) -> tuple[Any, StepRecord]:
             key, ends_epoch = control.locate_step(offset)
-            if arrays is None:
-                return self._step.update(state, evaluations, _require_batch, last_loss)
-            call = functools.partial(arrays.call_on_batch, offset, ends_epoch)
-            if evaluations is None:
-                return self._step(state, frozen, key, call, last_loss)
-            evaluate = functools.partial(self._step.evaluate, state, frozen, key)
-            selected = jax.lax.cond(
-                control.is_evaluated, lambda: evaluations, lambda: call(evaluate)
-            )
-            return self._step.update(state, selected, _require_batch, last_loss)
+
+            def call_on_batch(function: Any) -> Any:
+                return arrays.call_on_batch(offset, ends_epoch, function)
+
+            def run_model() -> ModelOutput:
+                return call_on_batch(functools.partial(self._step.run_model, state, key))
+
+            if passed_output is None:
+                return self._step.run_optimizer(state, run_model(), key, call_on_batch, last_loss)
+            output = passed_output
+            if arrays is not None:
+                output = jax.lax.cond(control.uses_output, lambda: passed_output, run_model)
+            return self._step.run_optimizer(state, output, key, _require_batch, last_loss)
 
         if arrays is None or arrays.capacity is None:
             state, record = take_step(initial, control.start_offset, control.last_loss)
             records = PackedRecords.pack_record(record)
         else:
             state, records = _loop_over_steps(take_step, initial, control, arrays.capacity)
-        if self._task.mesh is not None:
-            replicated = sharding.get_batch_sharding(self._task.mesh, ())
+        if self._mesh is not None:
+            replicated = sharding.get_batch_sharding(self._mesh, ())
             records = jax.lax.with_sharding_constraint(records, replicated)
         return jax.tree.map(match_sharding, state, initial), records
 
@@ -204,7 +200,7 @@ def _loop_over_steps(
 
     record_type = take_step.eval_shape(state, control.start_offset, control.last_loss)[1]
     packed = jax.eval_shape(PackedRecords.pack_record, record_type)
-    rows = jnp.zeros((capacity, packed.rows.shape[1]), packed.rows.dtype)
+    rows = np.zeros((capacity, packed.rows.shape[1]), packed.rows.dtype)  # It needs no kernel.
     carry = control.start_offset, control.end_offset, control.last_loss, state, rows
     *_, state, rows = jax.lax.while_loop(lambda carry: carry[0] < carry[1], run_iteration, carry)
     return state, dataclasses.replace(packed, rows=rows)

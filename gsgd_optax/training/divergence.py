@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from gsgd_optax.training.compilation import CompiledFunction
 from gsgd_optax.training.data.chunk import Position
 from gsgd_optax.training.result import DivergenceError
 from gsgd_optax.training.run_state import RunState
@@ -26,9 +25,7 @@ class DivergenceRule:
         self.traits = run.train_state.get_traits()
         self._last_finite_epoch = run.position.epoch - (run.position.epoch_step == 0)
         # NumPy reads CPU arrays without a copy, and needs no compilation.
-        self._count_on_device = None
-        if mesh is not None or jax.default_backend() != "cpu":
-            self._count_on_device = CompiledFunction("count_nonfinite", _count_nonfinite, mesh)
+        self._counts_on_host = mesh is None and jax.default_backend() == "cpu"
         self._initial_counts = self._start_count(run.train_state)()
 
     def start_weight_check(self, state: TrainState) -> Callable[[], bool]:
@@ -65,16 +62,16 @@ class DivergenceRule:
 
     def find_diverged_runs(self, state: TrainState, epoch_losses: np.ndarray) -> np.ndarray:
         """Apply the rule to a whole epoch of parallel runs, which are on the first axis."""
-        counts = _count_nonfinite_by_run(jax.tree.leaves(state.variables.weights))
+        counts = jax.vmap(_count_nonfinite)(jax.tree.leaves(state.variables.weights))
         has_nonfinite_loss = ~np.isfinite(epoch_losses) & (not self.traits.rejects_nonfinite_steps)
         return has_nonfinite_loss | np.any(np.asarray(counts) > self._initial_counts, axis=1)
 
     def _start_count(self, state: TrainState) -> Callable[[], np.ndarray]:
         leaves = jax.tree.leaves(state.variables.weights)
-        if self._count_on_device is not None:
-            counts = self._count_on_device(leaves)
-            return lambda: np.asarray(counts)
-        return lambda: np.array([x.size - np.count_nonzero(np.isfinite(x)) for x in leaves])
+        if self._counts_on_host:
+            return lambda: np.array([x.size - np.count_nonzero(np.isfinite(x)) for x in leaves])
+        counts = _count_nonfinite(leaves)
+        return lambda: np.asarray(counts)
 
 
 def make_divergence_error(position: Position, loss: float) -> DivergenceError:
@@ -86,8 +83,6 @@ def make_divergence_error(position: Position, loss: float) -> DivergenceError:
     )
 
 
+@jax.jit
 def _count_nonfinite(leaves: list[jax.Array]) -> jax.Array:
     return jnp.stack([jnp.sum(~jnp.isfinite(x)) for x in leaves])
-
-
-_count_nonfinite_by_run = jax.jit(jax.vmap(_count_nonfinite))

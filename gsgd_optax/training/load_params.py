@@ -13,18 +13,19 @@ def load_params(
     best: bool = False,
     optimizer: Any = None,
 ) -> Tree:
-    """Return the weights $W$ of the latest checkpoint that `fit` saved in `directory`.
+    """Load the trained weights $W$ from the latest checkpoint that `fit` saved in `directory`.
 
-    It reads only those arrays and takes no lock, so the run may still be training. Frozen weights
-    are not in a checkpoint.
+    They equal `result.params` at that checkpoint. You need no optimizer and no training code, and
+    the run may still be training.
 
     Args:
         directory: The `checkpoint_dir` of the run.
-        like: A model or pytree to fill in, whose arrays may be abstract. The result has its
-            sharding and its frozen weights, and is in evaluation mode. By default the result is
-            nested dicts, by path.
-        best: Whether to return `best_params` in place of `params`.
-        optimizer: The run's optimizer. Only a checkpoint of format 1 or 2 needs it.
+        like: The model or pytree that was trained, as a template. The result has its type and
+            sharding, and is in evaluation mode. Its trained arrays may be abstract. Frozen weights
+            are not in a checkpoint, so they are taken from it. Without `like`, the result is
+            nested dicts of arrays.
+        best: Whether to return the run's `best_params` instead of its latest weights.
+        optimizer: The run's optimizer. Only a checkpoint from version 0.2.0 or earlier needs it.
 
     Examples:
         >>> import tempfile

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -11,14 +12,13 @@ import jax
 import numpy as np
 
 from gsgd_optax.training import sharding
-from gsgd_optax.training.data.chunk import BatchChunk, Position
+from gsgd_optax.training.data.chunk import BatchChunk, BatchSource, Position
 from gsgd_optax.training.dispatch import Dispatcher, PackedRecords
 from gsgd_optax.training.divergence import DivergenceRule, make_divergence_error
 from gsgd_optax.training.result import DivergenceError
 from gsgd_optax.training.run_state import RunState
 from gsgd_optax.training.schedule import Interval, Schedule
 from gsgd_optax.training.signals import ReadTimeout, SignalHandler
-from gsgd_optax.training.task import Task
 from gsgd_optax.training.train_step import Convergence, StepRecord, TrainState, TrainStep
 
 # With nothing else due, the callbacks are called about this often.
@@ -33,14 +33,12 @@ class Event:
     Attributes:
         has_advanced: Whether there were steps since the previous event.
         stop_reason: A callback sets it to end the run.
-        metrics: The values that the callbacks have added to the history at this event.
         final_run: At the end, `run` with the last row and evaluation that a longer run lacks.
     """
 
     run: RunState
     has_advanced: bool
     stop_reason: str | None
-    metrics: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     final_run: RunState | None = None
 
     def is_due(self, interval: Interval | None) -> bool:
@@ -51,6 +49,8 @@ Callback = Callable[[Event], None]
 
 
 class _Dispatch(NamedTuple):
+    """Steps that were started, and the results that they will have."""
+
     chunk: BatchChunk
     steps: range
     state: TrainState
@@ -61,6 +61,9 @@ class _Dispatch(NamedTuple):
 class TrainingLoop:
     """Advances `run` in segments, each up to the next of `intervals`.
 
+    A segment is a series of dispatches. Each is started before the previous one is added to `run`,
+    so that the device does not wait for the host.
+
     Attributes:
         finite_only: Whether non-finite metrics are left out of the history's means.
     """
@@ -68,34 +71,38 @@ class TrainingLoop:
     def __init__(
         self,
         run: RunState,
-        task: Task,
+        source: BatchSource,
         step: TrainStep,
         schedule: Schedule,
         intervals: Iterable[Interval | None],
         rule: DivergenceRule | None,
         signals: SignalHandler,
     ) -> None:
-        self._run, self._source, self._mesh, self._step = run, task.source, task.mesh, step
+        self._run, self._source, self._step, self._mesh = run, source, step, step.objective.mesh
         self._schedule, self._rule, self._signals = schedule, rule, signals
         self.finite_only = rule is not None and rule.traits.tolerates_nonfinite_loss
         self._intervals = [schedule.length, *filter(None, intervals)]
-        self._dispatcher = Dispatcher(step, task)
+        self._dispatcher = Dispatcher(step, source)
         self._pending: collections.deque[_Dispatch] = collections.deque()
-        self._max_step_count, self._has_data, self._is_terminating = 1, True, False
+        self._max_step_count, self._has_data = 1, True
         self._convergence = Convergence.NONE
         self._failure: Exception | None = None
         self._epoch_start: tuple[TrainState, Position, int] | None = None
         self._remember_epoch_start()
 
-    def run_until_stopped(self, callbacks: Sequence[Callback]) -> Event:
+    def run_until_stopped(self, callbacks: Sequence[Callback | None]) -> Event:
         """Run until an event has a reason to stop, and return that event."""
         run, previous_step = self._run, self._run.position.step
         self._prefetch_chunk()
         while True:
-            self._is_terminating = self._synchronize_processes()
+            # All processes take the same number of steps, and stop if any of them got SIGTERM.
+            self._max_step_count, is_terminating = sharding.compute_max_over_processes(
+                self._mesh, [self._max_step_count, self._signals.is_terminating]
+            )
+            stop_reason = self._get_stop_reason() or ("sigterm" if is_terminating else None)
             run.iterator_state = self._source.get_iterator_state(run.position)
-            event = Event(run, run.position.step > previous_step, self._get_stop_reason())
-            for callback in callbacks:
+            event = Event(run, run.position.step > previous_step, stop_reason)
+            for callback in filter(None, callbacks):
                 callback(event)
             if event.stop_reason is not None:
                 return event
@@ -104,33 +111,36 @@ class TrainingLoop:
             if self._failure is not None:
                 raise self._failure
 
-    def recover_run(self, error: BaseException) -> tuple[str, bool] | None:
+    def recover_run(self, error: BaseException) -> tuple[Event | None, bool]:
         """Make the run consistent after `error`.
 
         Returns:
-            The stop reason and whether the run may be saved, or None if its arrays are lost.
+            The last event, or None if the run's arrays are lost; and whether they are finite.
         """
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             self._finish_segment()
         if self._pending and self._step.is_in_place:
-            return None
+            return None, False
         run, has_diverged = self._run, isinstance(self._failure, DivergenceError)
         run.iterator_state = self._source.get_iterator_state(run.position)
-        if not (has_diverged or isinstance(error, KeyboardInterrupt)):
-            return "error", True
-        if self._epoch_start is not None:
-            run.train_state, run.position, row_count = self._epoch_start
-            run.history.truncate(row_count)
-        return ("diverged", bool(self._epoch_start)) if has_diverged else ("interrupted", True)
+        stop_reason = "error"
+        if has_diverged or isinstance(error, KeyboardInterrupt):
+            stop_reason = "diverged" if has_diverged else "interrupted"
+            if self._epoch_start is not None:
+                run.train_state, run.position, row_count = self._epoch_start
+                run.history.truncate(row_count)
+        final_run = run.copy()
+        if not self._schedule.has_epoch_rows:
+            final_run.history.close_row()
+        is_finite = not has_diverged or self._epoch_start is not None
+        return Event(run, False, stop_reason, final_run), is_finite
 
     def _get_stop_reason(self) -> str | None:
         if self._convergence:
             return self._convergence.name.lower()
         if self._schedule.is_finished(self._run.position):
             return f"{self._schedule.unit}s"
-        if not self._has_data:
-            return "data_exhausted"
-        return "sigterm" if self._is_terminating else None
+        return None if self._has_data else "data_exhausted"
 
     def _run_segment(self) -> None:
         start, start_time = self._run.position, time.perf_counter()
@@ -155,14 +165,6 @@ class TrainingLoop:
         limit = self._max_step_count * _MAX_SEGMENT_GROWTH
         self._max_step_count = max(1, min(int(steps_per_second * SEGMENT_SECONDS), limit))
 
-    def _synchronize_processes(self) -> bool:
-        """Agree on the length of the next segment, and return whether any process got SIGTERM."""
-        values = [self._max_step_count, self._signals.is_terminating]
-        self._max_step_count, is_terminating = sharding.compute_max_over_processes(
-            self._mesh, values
-        )
-        return bool(is_terminating)
-
     def _count_segment_steps(self, position: Position) -> int:
         epoch_length = self._source.epoch_length
         counts = [x.count_steps_until_due(position, epoch_length) for x in self._intervals]
@@ -177,18 +179,15 @@ class TrainingLoop:
         return self._pending[-1].chunk.get_position(self._pending[-1].steps.stop)
 
     def _read_chunk(self, read: Callable[..., Any], position: Position, count: int) -> Any:
-        """Return None after SIGTERM. With several processes, none may stop by itself."""
-        self._signals.is_reading = not sharding.is_multi_process(self._mesh)
+        """Return None at the end of the data, and after SIGTERM."""
+        read = functools.partial(read, position, count)
+        is_shared = sharding.is_multi_process(self._mesh)  # Then no process may stop by itself.
         try:
-            if self._signals.is_reading and self._signals.is_terminating:
-                return None
-            chunk = read(position, count)
-            self._has_data = bool(chunk)
-            return chunk
+            chunk = read() if is_shared else self._signals.call_with_timeout(read)
         except ReadTimeout:
             return None
-        finally:
-            self._signals.is_reading = False
+        self._has_data = bool(chunk)
+        return chunk
 
     def _prefetch_chunk(self) -> None:
         position = self._get_next_position()
@@ -223,7 +222,7 @@ class TrainingLoop:
     def _record_dispatch(self, dispatch: _Dispatch) -> None:
         """Add the steps to the run. If one diverges, add those before it where possible."""
         chunk, steps = dispatch.chunk, dispatch.steps
-        record = dispatch.records.unpack(steps.start - chunk.start.step, len(steps))
+        record = dispatch.records.unpack_records(steps.start - chunk.start.step, len(steps))
         start = chunk.get_position(steps.start)
         arguments = record, start, chunk.epoch_length, dispatch.check_weights
         failure = self._rule.check_steps(*arguments) if self._rule else None

@@ -24,39 +24,44 @@ class Variables(NamedTuple):
     mutable: Tree  # An NNX model's variables other than params, and the user's model_state.
 
 
-class FrozenArrays(NamedTuple):
-    """The arrays of a model that training only reads."""
-
-    leaves: dict[int, jax.Array]
-    nnx_params: Tree
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Model:
-    """Everything about a model and its loss that is not an array."""
+    """A model and its loss, without the arrays that training changes.
+
+    Attributes:
+        frozen: The arrays that training only reads: those of `params` by leaf index, and the
+            frozen `nnx.Param`s.
+        host_leaves: By leaf index, each leaf that is neither trained nor a JAX array.
+    """
 
     loss_fn: Callable[..., Any]
-    layout: parameters.TreeLayout
+    structure: Any
+    frozen: tuple[dict[int, jax.Array], Tree]
+    host_leaves: dict[int, Any]
     nnx_graph: Any
     nnx_filters: tuple[Any, ...]
     has_state: bool
     has_aux: bool
     batch_weight: Callable[[Tree], Any] | None
 
-    def merge_variables(
-        self, variables: Variables, frozen: FrozenArrays, prefers_host: bool = False
-    ) -> tuple[Tree, Tree]:
-        """Return `params` and `model_state` in the form in which the user passed them."""
+    def merge_variables(self, variables: Variables, device_frozen: Any = None) -> tuple[Tree, Tree]:
+        """Return `params` and `model_state` in the form in which the user passed them.
+
+        Frozen leaves are the caller's own objects, unless `device_frozen` replaces them.
+        """
+        frozen, nnx_params = device_frozen or self.frozen
+        others = self.host_leaves | frozen if device_frozen else frozen | self.host_leaves
+        leaves = self.structure.flatten_up_to(variables.weights)
+        params = self.structure.unflatten([others.get(i, x) for i, x in enumerate(leaves)])
         nnx_state, model_state = variables.mutable
-        params = self.layout.merge(variables.weights, frozen.leaves, prefers_host)
         if self.nnx_graph is not None:
-            states = params, frozen.nnx_params, nnx_state
+            states = params, nnx_params, nnx_state
             params = sys.modules["flax.nnx"].merge(self.nnx_graph, *states, copy=True)
         return params, model_state
 
-    def export_variables(self, variables: Variables, frozen: FrozenArrays) -> tuple[Tree, Tree]:
-        """Return `params` in evaluation mode, and `model_state`."""
-        params, model_state = self.merge_variables(variables, frozen, prefers_host=True)
+    def export_variables(self, variables: Variables, device_frozen: Any = None) -> Any:
+        """Like `merge_variables`, with `params` in evaluation mode."""
+        params, model_state = self.merge_variables(variables, device_frozen)
         return modes.enter_evaluation_mode(params), model_state
 
     def compute_batch_weight(self, batch: Tree) -> jax.Array:
@@ -72,7 +77,7 @@ class Model:
         return jnp.where((weight >= 0) & (weight < jnp.inf), weight, jnp.nan)
 
     def compute_loss(
-        self, variables: Variables, frozen: FrozenArrays, batch: Tree, key: Any
+        self, variables: Variables, frozen: Any, batch: Tree, key: Any
     ) -> tuple[jax.Array, tuple[Tree, Metrics]]:
         """Return one batch's loss, the new `variables.mutable` and the user's metrics."""
         params, model_state = self.merge_variables(variables, frozen)
@@ -111,7 +116,8 @@ def split_model(
     trainable: Any,
     has_aux: bool,
     batch_weight: Callable[[Tree], Any] | None,
-) -> tuple[Model, Variables, FrozenArrays]:
+) -> tuple[Model, Variables]:
+    """Separate the arrays that training changes from the rest. The arguments are `fit`'s."""
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be a function (params, batch) -> loss, got {loss_fn!r}")
     if batch_weight is not None and not callable(batch_weight):
@@ -124,15 +130,15 @@ def split_model(
         filters = parameters.make_nnx_filter(params, trainable), nnx.Param, ...
         graph, params, nnx_params, nnx_state = nnx.split(params, *filters)
         trainable = True
-    layout, weights, frozen_leaves = parameters.split_tree(params, trainable)
+    weights, frozen_leaves, host_leaves = parameters.split_tree(params, trainable)
     mutable = (
         parameters.convert_tree("params", nnx_state),
         parameters.convert_tree("model_state", model_state),
     )
-    frozen = FrozenArrays(frozen_leaves, parameters.convert_tree("params", nnx_params))
-    has_state = model_state is not None
-    model = Model(loss_fn, layout, graph, filters, has_state, bool(has_aux), batch_weight)
-    return model, Variables(weights, mutable), frozen
+    frozen = frozen_leaves, parameters.convert_tree("params", nnx_params)
+    options = model_state is not None, bool(has_aux), batch_weight
+    model = Model(loss_fn, trees.flatten(params)[1], frozen, host_leaves, graph, filters, *options)
+    return model, Variables(weights, mutable)
 
 
 def _flatten_metrics(metrics: Any) -> Metrics:

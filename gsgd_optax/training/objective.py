@@ -1,7 +1,6 @@
 """The loss and gradient of one step's batch, accumulated over microbatches if it has them."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,17 +12,18 @@ from gsgd_optax.core import trees
 from gsgd_optax.core.trees import Tree
 from gsgd_optax.training import sharding
 from gsgd_optax.training.data.chunk import Microbatches
-from gsgd_optax.training.model import FrozenArrays, Metrics, Model, Variables
+from gsgd_optax.training.model import Metrics, Model, Variables
 
 
-class Evaluation(NamedTuple):
-    """The outputs of a model on a batch. `loss`, `metrics` and `grads` are weighted means."""
+class ModelOutput(NamedTuple):
+    """The result of a model on a batch. `loss`, `metrics` and `grads` are weighted means."""
 
     mutable: Tree
     weight: Any  # The sample count or `batch_weight`. It is NaN if that was negative.
     loss: Any
     metrics: Metrics
     grads: Tree
+    eval_mutable: Tree = None  # See `TrainState`.
 
 
 class Objective:
@@ -32,42 +32,36 @@ class Objective:
     Attributes:
         avoids_loops: Whether the loss must stay outside compiled loops and branches. In those,
             XLA's CPU backend runs convolutions at least ten times slower.
-        output_type: The shapes and dtypes of an evaluation.
+        output_type: The shapes and dtypes of a `ModelOutput`.
     """
 
     def __init__(
-        self, model: Model, mesh: Mesh | None, variables: Variables, frozen: Any, batch_type: Tree
+        self, model: Model, variables_type: Variables, mesh: Mesh | None, batch_type: Tree
     ) -> None:
-        self.model, self._mesh = model, mesh
-        self._evaluate_batch = jax.jit(self._trace_batch, static_argnums=0, inline=True)
+        self.model, self.variables_type, self.mesh = model, variables_type, mesh
+        self._jitted = jax.jit(self._trace_batch, static_argnums=0, inline=True)
         key_type = jax.eval_shape(lambda: jax.random.key(0)) if model.has_state else None
-        traced = self._evaluate_batch.trace(True, variables, frozen, batch_type, key_type)
+        traced = self._jitted.trace(True, variables_type, model.frozen, batch_type, key_type)
         self.avoids_loops = jax.default_backend() == "cpu" and _has_convolution(traced.jaxpr.jaxpr)
-        self.output_type: Evaluation = traced.out_info
+        self.output_type: ModelOutput = traced.out_info
 
-    def evaluate(
-        self, variables: Variables, frozen: FrozenArrays, key: Any, with_grads: bool, batch: Tree
-    ) -> Evaluation:
-        def evaluate_part(mutable: Tree, batch: Tree, key: Any) -> Evaluation:
-            if self._mesh is not None:
-                get_sharding = functools.partial(sharding.get_batch_sharding, self._mesh)
-                shardings = jax.tree.map(lambda x: get_sharding(x.shape), batch)
-                batch = jax.lax.with_sharding_constraint(batch, shardings)
-            current = variables._replace(mutable=mutable)
-            output = self._evaluate_batch(with_grads, current, frozen, batch, key)
-            shapes = (trees.get_shapes(x.metrics) for x in (self.output_type, output))
-            if differences := trees.describe_differences(*shapes):
-                raise ValueError(
-                    f"The shapes of metrics changed with the batch ({differences}): return each "
-                    "metric as a mean over the batch."
-                )
-            return output
-
-        if not isinstance(batch, Microbatches):
-            return evaluate_part(variables.mutable, batch, key)
-        output = self._accumulate_parts(evaluate_part, variables.mutable, batch, key)
-        grads = jax.tree.map(_cast_like, output.grads, variables.weights) if with_grads else None
-        return output._replace(grads=grads)
+    def compute_output(
+        self, variables: Variables, key: Any, batch: Tree, with_grads: bool = False
+    ) -> ModelOutput:
+        if isinstance(batch, Microbatches):
+            return self._accumulate_microbatches(variables, key, batch, with_grads)
+        if self.mesh is not None:
+            get_sharding = functools.partial(sharding.get_batch_sharding, self.mesh)
+            shardings = jax.tree.map(lambda x: get_sharding(x.shape), batch)
+            batch = jax.lax.with_sharding_constraint(batch, shardings)
+        output = self._jitted(with_grads, variables, self.model.frozen, batch, key)
+        shapes = (trees.get_shapes(x.metrics) for x in (self.output_type, output))
+        if differences := trees.describe_differences(*shapes):
+            raise ValueError(
+                f"The shapes of metrics changed with the batch ({differences}): return each "
+                "metric as a mean over the batch."
+            )
+        return output
 
     def match_mutable_type(self, mutable: Tree) -> Tree:
         """Cast the initial model state to the dtypes in which the loss returns it."""
@@ -81,8 +75,8 @@ class Objective:
         return jax.tree.map(_cast_like, mutable, returned)
 
     def _trace_batch(
-        self, with_grads: bool, variables: Variables, frozen: FrozenArrays, batch: Tree, key: Any
-    ) -> Evaluation:
+        self, with_grads: bool, variables: Variables, frozen: Any, batch: Tree, key: Any
+    ) -> ModelOutput:
         weight = self.model.compute_batch_weight(batch)
 
         def compute_loss(weights: Tree) -> Any:
@@ -104,11 +98,11 @@ class Objective:
         if self.model.batch_weight is not None:
             mutable = jax.tree.map(select_if_weighted, mutable, variables.mutable)
         means = jax.tree.map(select_if_weighted, (trees.get_weights(loss), metrics, grads))
-        return Evaluation(mutable, weight, *means)
+        return ModelOutput(mutable, weight, *means)
 
-    def _accumulate_parts(
-        self, evaluate: Callable[..., Evaluation], mutable: Tree, batch: Microbatches, key: Any
-    ) -> Evaluation:
+    def _accumulate_microbatches(
+        self, variables: Variables, key: Any, batch: Microbatches, with_grads: bool
+    ) -> ModelOutput:
         """Sum the microbatches' means in at least float32, each by its share of the weight."""
         compute_weights = jax.vmap(self.model.compute_batch_weight)
         total_weight = sum(jnp.sum(compute_weights(group)) for group in batch.groups)
@@ -116,20 +110,27 @@ class Objective:
         def add_microbatch(carry: Any, microbatch: Tree) -> tuple[Any, None]:
             mutable, totals, index = carry
             part_key = None if key is None else jax.random.fold_in(key, index)
-            mutable, weight, *means = evaluate(mutable, microbatch, part_key)
-            share = jnp.where(weight > 0, weight / total_weight, 0)
+            current = variables._replace(mutable=mutable)
+            output = self.compute_output(current, part_key, microbatch, with_grads)
+            share = jnp.where(output.weight > 0, output.weight / total_weight, 0)
             totals = jax.tree.map(
-                lambda t, x: t + _cast_like(share, t) * _cast_like(x, t), totals, means
+                lambda total, x: total + _cast_like(share, total) * _cast_like(x, total),
+                totals,
+                (output.loss, output.metrics, output.grads),
             )
-            return (mutable, totals, index + 1), None
+            return (output.mutable, totals, index + 1), None
 
-        first = jax.tree.map(lambda x: x[0], batch.groups[0])
-        _, _, *types = jax.eval_shape(evaluate, mutable, first, key)
-        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, trees.get_working_dtype(x)), types)
-        carry = mutable, zeros, jnp.zeros((), jnp.int32)
+        output_type = self.output_type
+        zeros = jax.tree.map(
+            lambda x: jnp.zeros(x.shape, trees.get_working_dtype(x)),
+            (output_type.loss, output_type.metrics, output_type.grads if with_grads else None),
+        )
+        carry = variables.mutable, zeros, jnp.zeros((), jnp.int32)
         for group in batch.groups:
             carry = jax.lax.scan(add_microbatch, carry, group, unroll=self.avoids_loops or 1)[0]
-        return Evaluation(carry[0], total_weight, *carry[1])
+        mutable, (loss, metrics, grads), _ = carry
+        grads = jax.tree.map(_cast_like, grads, variables.weights) if with_grads else None
+        return ModelOutput(mutable, total_weight, loss, metrics, grads)
 
 
 def _cast_like(x: Any, other: Any) -> Any:

@@ -36,21 +36,21 @@ class OptimizerTraits:
 
 @jax.jit
 def _find_traits(weights: Tree, opt_state: Any) -> OptimizerTraits:
+    """optax has no interface for these traits, so its wrappers are recognized by their state."""
     states = [node.values for node in iterate_states(opt_state)]
+
+    def has_state(state_type: type) -> bool:
+        return any(isinstance(x, state_type) for x in states)
+
     pairs = zip(*map(jax.tree.leaves, (eval_params(weights, opt_state), weights)), strict=True)
     return OptimizerTraits(
-        any(point is not weight for point, weight in pairs),
-        any(
-            hasattr(x, "get_eval_params") or isinstance(x, optax.contrib.ScheduleFreeState)
-            for x in states
-        ),
-        any(
-            isinstance(x, optax.ApplyIfFiniteState)
-            or (isinstance(x, optax.MultiStepsState) and bool(x.skip_state))
-            for x in states
-        ),
-        rejects_nonfinite_steps(opt_state),
-        any(isinstance(x, optax.ZeroNansState) for x in states),
+        has_eval_point=any(point is not weight for point, weight in pairs),
+        averages_weights=has_state(optax.contrib.ScheduleFreeState)
+        or any(hasattr(x, "get_eval_params") for x in states),
+        skips_nonfinite_steps=has_state(optax.ApplyIfFiniteState)
+        or any(isinstance(x, optax.MultiStepsState) and x.skip_state for x in states),
+        rejects_nonfinite_steps=rejects_nonfinite_steps(opt_state),
+        zeroes_nan_gradients=has_state(optax.ZeroNansState),
     )
 
 

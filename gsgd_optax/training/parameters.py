@@ -1,6 +1,5 @@
 """Partitioning of `params` into trained arrays, frozen arrays and static values."""
 
-import dataclasses
 import sys
 from typing import Any
 
@@ -27,26 +26,13 @@ def convert_tree(name: str, tree: Tree) -> Tree:
     )
 
 
-@dataclasses.dataclass(frozen=True)
-class TreeLayout:
-    """The structure of a pytree of params, and the leaves that compiled code does not receive.
+def split_tree(params: Tree, mask: Any) -> tuple[Tree, dict[int, jax.Array], dict[int, Any]]:
+    """Partition the leaves of `params`. `mask` is the `trainable` argument of `fit`.
 
-    Attributes:
-        host_leaves: By leaf index, each leaf that is neither trained nor a JAX array.
+    Returns:
+        The trained arrays, with None at every other leaf; the frozen arrays on the device, by leaf
+        index; and the leaves that are neither trained nor JAX arrays, unchanged and by leaf index.
     """
-
-    structure: Any
-    host_leaves: dict[int, Any]
-
-    def merge(self, weights: Tree, frozen: dict[int, Any], prefers_host: bool = False) -> Tree:
-        """Rebuild the params. With `prefers_host`, frozen NumPy leaves are the caller's own."""
-        others = frozen | self.host_leaves if prefers_host else self.host_leaves | frozen
-        leaves = self.structure.flatten_up_to(weights)
-        return self.structure.unflatten([others.get(i, x) for i, x in enumerate(leaves)])
-
-
-def split_tree(params: Tree, mask: Any) -> tuple[TreeLayout, Tree, dict[int, jax.Array]]:
-    """Return the layout, the trained arrays with None elsewhere, and the frozen arrays by index."""
     keyed_leaves, structure = jax.tree.leaves_with_path(params), trees.flatten(params)[1]
     is_static = _flag_equinox_numbers(params)
     numeric = [
@@ -77,19 +63,18 @@ def split_tree(params: Tree, mask: Any) -> tuple[TreeLayout, Tree, dict[int, jax
         array = leaf if isinstance(leaf, jax.Array) else conversion.convert_to_numpy(name, leaf)
         if flag and trees.is_float(array):
             weights[index] = convert_to_device_array(name, array)
-            continue
-        if not isinstance(leaf, jax.Array):
-            host_leaves[index] = leaf
-        if isinstance(array, jax.Array):
+        elif isinstance(array, jax.Array):
             frozen[index] = array
-        elif _is_array(leaf) and not conversion.overflows_on_device(array):
-            frozen[index] = convert_to_device_array(name, array)
+        else:
+            host_leaves[index] = leaf
+            if _is_array(leaf) and not conversion.overflows_on_device(array):
+                frozen[index] = convert_to_device_array(name, array)
     if all(weight is None for weight in weights):
         raise ValueError(
             "params has no float or complex array to train"
             + (": pass float arrays." if mask is None else ": select at least one in trainable.")
         )
-    return TreeLayout(structure, host_leaves), structure.unflatten(weights), frozen
+    return structure.unflatten(weights), frozen, host_leaves
 
 
 def make_nnx_filter(module: Any, trainable: Any) -> Any:

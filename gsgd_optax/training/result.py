@@ -8,8 +8,8 @@ import optax
 
 from gsgd_optax.core.trees import Tree
 from gsgd_optax.training.data.chunk import BatchSource
-from gsgd_optax.training.run_state import RunState
-from gsgd_optax.training.task import Task
+from gsgd_optax.training.model import Model
+from gsgd_optax.training.run_state import RunState, describe_settings
 
 
 class Continuation(NamedTuple):
@@ -26,22 +26,26 @@ class Continuation(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class FitResult:
-    r"""The outcome of `fit` after $K$ steps. Pass it as `resume=` to continue the run.
+    r"""What `fit` returns: the weights $W_K$ after $K$ steps, and the history of the run.
+
+    Pass it to `fit` as `resume=` to continue the run.
 
     Attributes:
-        params: The iterate $W_K$ to evaluate and deploy. It has been through `eval_params`, and
-            an NNX or Equinox model is in evaluation mode.
-        train_params: The weights that go with `opt_state`, to continue training from.
+        params: The trained model, to evaluate and deploy. It has the type of the `params` that
+            you passed, and an NNX or Equinox model is in evaluation mode.
+        train_params: The weights that go with `opt_state`, to continue training from. They differ
+            from `params` if the optimizer averages the weights or looks ahead (see `eval_params`).
         opt_state: The optimizer's state.
         model_state: The last model state, or None.
-        history: Arrays with one entry for each epoch or, if there is a `step` column, for each
-            logged step: `loss` and the metrics of `has_aux`, as weighted means since the
-            previous entry; `learning_rate`, where known; and what `eval_fn` returned.
+        history: A dict of arrays of equal length, with one entry for each epoch. If it has the key
+            `step`, there is one entry for each logged step instead. `loss` and the metrics of
+            `has_aux` are means since the previous entry. It also has what `eval_fn` returned, and
+            `learning_rate` if the optimizer's state records it.
         epochs: The number of complete epochs since the start of the run.
-        steps: $K$, counted from the start of the run.
-        stop_reason: `"epochs"`, `"steps"`, `"data_exhausted"`, `"tol"`, `"grad_tol"`,
-            `"early_stopping"`, `"callback"` or `"sigterm"`. In an exception's `result` it is
-            `"diverged"`, `"interrupted"` or `"error"`.
+        steps: The number of optimizer steps since the start of the run.
+        stop_reason: Why the run ended: `"epochs"`, `"steps"`, `"data_exhausted"`, `"tol"`,
+            `"grad_tol"`, `"early_stopping"`, `"callback"` or `"sigterm"`. In an exception's
+            `result` it is `"diverged"`, `"interrupted"` or `"error"`.
         diverged: Whether `stop_reason` is `"diverged"`.
         best_params: With `best_metric`, the params of the best evaluation. Otherwise None.
         best_model_state: The model state of that evaluation.
@@ -86,19 +90,19 @@ class DivergenceError(FloatingPointError):
         self.result = result
 
 
-def make_result(task: Task, run: RunState, final_run: RunState, stop_reason: str) -> FitResult:
+def make_result(
+    model: Model, source: BatchSource, run: RunState, final_run: RunState, stop_reason: str
+) -> FitResult:
     """`final_run` is `run` plus a last row and evaluation, which a longer run would not have."""
-    model, state, best = task.model, run.train_state, final_run.best
-    params, model_state = model.export_variables(state.get_eval_variables(), task.frozen)
-    best_params, best_model_state = (
-        model.export_variables(best.variables, task.frozen) if best else (None, None)
-    )
-    continuation, source = Continuation(run, task.describe_settings(state)), task.source
+    state, best = run.train_state, final_run.best
+    params, model_state = model.export_variables(state.get_eval_variables())
+    best_params, best_model_state = model.export_variables(best.variables) if best else (None, None)
+    continuation = Continuation(run, describe_settings(source, state))
     if source.iterator is not None:
         continuation = continuation._replace(checksum=source.compute_checksum(), source=source)
     return FitResult(
         params=params,
-        train_params=model.merge_variables(state.variables, task.frozen, prefers_host=True)[0],
+        train_params=model.merge_variables(state.variables)[0],
         opt_state=state.opt_state,
         model_state=model_state,
         history={name: x.copy() for name, x in final_run.history.get_columns().items()},

@@ -1,4 +1,4 @@
-"""Everything that is needed to continue a run, and what must match to do so."""
+"""Everything that is needed to continue a run, the names of its arrays, and what must match."""
 
 import copy
 import dataclasses
@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 
 from gsgd_optax.core.trees import Tree
-from gsgd_optax.training.data.batch_reader import IteratorState
-from gsgd_optax.training.data.chunk import Position
+from gsgd_optax.training.data.chunk import BatchSource, Position
+from gsgd_optax.training.data.step_reader import IteratorState
 from gsgd_optax.training.history import History
 from gsgd_optax.training.model import Variables
 from gsgd_optax.training.train_step import TrainState
@@ -66,6 +66,11 @@ def name_state_arrays(state: TrainState) -> dict[str, Any]:
 
 def describe_arrays(arrays: dict[str, Any]) -> dict[str, str]:
     return {name: f"{x.dtype}{list(x.shape)}" for name, x in arrays.items()}
+
+
+def describe_settings(source: BatchSource, state: TrainState) -> dict[str, Any]:
+    """Return what must be equal for one call to continue the run of another."""
+    return source.settings | describe_arrays(name_state_arrays(state))
 
 
 def check_same_settings(

@@ -34,14 +34,51 @@ class Interval:
 EACH_EPOCH = Interval(1, is_in_epochs=True)
 
 
-@dataclasses.dataclass(frozen=True)
 class Schedule:
-    """A run's intervals. The history has a row at each `log` and at each `evaluation`."""
+    """A run's intervals, from the arguments of `fit` with these names.
 
-    length: Interval
-    log: Interval
-    evaluation: Interval | None
-    checkpoint: Interval | None
+    Attributes:
+        log: The history has a row at each of these, and at each `evaluation`.
+    """
+
+    def __init__(
+        self,
+        epochs: int | None,
+        steps: int | None = None,
+        log_every: int | None = None,
+        eval_every: int | None = None,
+        checkpoint_every: int | None = None,
+        checkpoint_every_steps: int | None = None,
+    ) -> None:
+        if (epochs is None) == (steps is None):
+            raise ValueError(f"Pass exactly one of epochs and steps, got {epochs=} and {steps=}.")
+        is_in_epochs = steps is None
+        check_count(0, **({"epochs": epochs} if is_in_epochs else {"steps": steps}))
+        intervals = {
+            "log_every": log_every,
+            "eval_every": eval_every,
+            "checkpoint_every": checkpoint_every,
+            "checkpoint_every_steps": checkpoint_every_steps,
+        }
+        check_count(**{name: value for name, value in intervals.items() if value is not None})
+        saves_by_epoch = is_in_epochs and checkpoint_every_steps is None
+        if checkpoint_every is not None and not saves_by_epoch:
+            other = f"{checkpoint_every_steps=}" if checkpoint_every_steps else f"{steps=}"
+            raise ValueError(
+                f"{checkpoint_every=} counts epochs, which is ambiguous beside {other}: pass only "
+                "checkpoint_every_steps."
+            )
+
+        self.length = Interval(int(epochs or steps or 0), is_in_epochs)
+        self.log = Interval(int(log_every or DEFAULT_LOG_STEPS))
+        if is_in_epochs and log_every is None and eval_every is None:
+            self.log = EACH_EPOCH
+        self.evaluation = EACH_EPOCH if is_in_epochs else None
+        if eval_every is not None:
+            self.evaluation = Interval(int(eval_every))
+        self.checkpoint = Interval(int(checkpoint_every_steps or DEFAULT_CHECKPOINT_STEPS))
+        if saves_by_epoch:
+            self.checkpoint = Interval(int(checkpoint_every or 1), is_in_epochs=True)
 
     @property
     def has_epoch_rows(self) -> bool:
@@ -61,57 +98,3 @@ class Schedule:
                 f"{name} is {self.length.count}, but the run has finished {completed}: {name} "
                 "counts from the start of the run, so pass a larger number."
             )
-
-
-def make_schedule(
-    *,
-    epochs: int | None,
-    steps: int | None,
-    log_every: int | None,
-    eval_every: int | None,
-    checkpoint_every: int | None,
-    checkpoint_every_steps: int | None,
-    has_eval_fn: bool,
-    has_checkpoint_dir: bool,
-) -> Schedule:
-    if (epochs is None) == (steps is None):
-        raise ValueError(f"Pass exactly one of epochs and steps, got {epochs=} and {steps=}.")
-    is_in_epochs = steps is None
-    check_count(0, **({"epochs": epochs} if is_in_epochs else {"steps": steps}))
-    intervals = {
-        "log_every": log_every,
-        "eval_every": eval_every,
-        "checkpoint_every": checkpoint_every,
-        "checkpoint_every_steps": checkpoint_every_steps,
-    }
-    check_count(**{name: value for name, value in intervals.items() if value is not None})
-    if checkpoint_every is not None and (checkpoint_every_steps is not None or not is_in_epochs):
-        other = f"{steps=}" if checkpoint_every_steps is None else f"{checkpoint_every_steps=}"
-        raise ValueError(
-            f"{checkpoint_every=} counts epochs, which is ambiguous beside {other}: pass only "
-            "checkpoint_every_steps."
-        )
-    if eval_every is not None and not has_eval_fn:
-        raise ValueError(f"{eval_every=} has no effect without eval_fn: pass both or neither.")
-    if checkpoint_every_steps is not None and not has_checkpoint_dir:
-        raise ValueError(f"{checkpoint_every_steps=} needs checkpoint_dir: pass both or neither.")
-
-    def choose_interval(step_count: int | None, default: Interval | None) -> Interval | None:
-        return default if step_count is None else Interval(int(step_count))
-
-    log = Interval(int(log_every or DEFAULT_LOG_STEPS))
-    if is_in_epochs and log_every is None and eval_every is None:
-        log = EACH_EPOCH
-    evaluation = choose_interval(eval_every, EACH_EPOCH if is_in_epochs else None)
-    checkpoint = choose_interval(
-        checkpoint_every_steps,
-        Interval(int(checkpoint_every or 1), True)
-        if is_in_epochs
-        else Interval(DEFAULT_CHECKPOINT_STEPS),
-    )
-    return Schedule(
-        Interval(int(epochs or steps or 0), is_in_epochs),
-        log,
-        evaluation if has_eval_fn else None,
-        checkpoint if has_checkpoint_dir else None,
-    )

@@ -10,8 +10,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from gsgd_optax.core.trees import Tree, is_key
 
-_MIN_DONATED_BYTES = 2**10
-
 
 def resolve_mesh(mesh: Mesh | None, arrays: Tree) -> Mesh | None:
     """Return `mesh`, or that of `arrays`, with automatic axes so that any loss runs unchanged."""
@@ -102,19 +100,3 @@ def put_like(mesh: Mesh | None, tree: Tree, types: Tree) -> Tree:
     if mesh is not None:
         leaves = jax.device_put(leaves, [x.sharding for x in jax.tree.leaves(types)])
     return jax.tree.unflatten(jax.tree.structure(types), leaves)
-
-
-def find_buffer_addresses(tree: Tree) -> set[int]:
-    """Keys and small arrays have none, so `separate_buffers` always copies them."""
-    arrays = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array) and not is_key(x))
-    shards = (s for x in arrays if x.nbytes >= _MIN_DONATED_BYTES for s in x.addressable_shards)
-    return {shard.data.unsafe_buffer_pointer() for shard in shards}
-
-
-def separate_buffers(leaves: list[jax.Array], protected_addresses: set[int]) -> None:
-    """Make `leaves` safe to donate: replace each that is protected or occurs twice by a copy."""
-    for index, x in enumerate(leaves):
-        addresses = find_buffer_addresses(x)
-        if not addresses or addresses & protected_addresses:
-            leaves[index] = jax.block_until_ready(copy_arrays(x))
-        protected_addresses |= addresses

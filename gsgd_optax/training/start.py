@@ -3,36 +3,50 @@
 import functools
 from typing import TYPE_CHECKING, Any
 
+import jax
+
+from gsgd_optax.core import trees
 from gsgd_optax.training import optimizer_state, run_state, sharding
 from gsgd_optax.training.compilation import CompiledFunction
+from gsgd_optax.training.data.chunk import BatchSource
 from gsgd_optax.training.model import Variables
+from gsgd_optax.training.objective import Objective
 from gsgd_optax.training.result import FitResult
 from gsgd_optax.training.run_state import RunState
 from gsgd_optax.training.schedule import Schedule
-from gsgd_optax.training.task import Task
 from gsgd_optax.training.train_step import TrainState, init_optimizer
 
 if TYPE_CHECKING:
     from gsgd_optax.training.checkpoints.checkpointer import Checkpointer
 
+_MIN_DONATED_BYTES = 2**10
 
-def start_run(
-    task: Task,
+
+def init_train_state(
+    objective: Objective, variables: Variables, optimizer: Any, opt_state: Any
+) -> TrainState:
+    """Return the state before the first step, with the user's `opt_state` if there is one."""
+    mesh = objective.mesh
+    init: Any = functools.partial(init_optimizer, optimizer)
+    if mesh is None:  # Only outside jit does every state take the sharding of the weights.
+        init = CompiledFunction("init_optimizer", init)
+    variables = variables._replace(mutable=objective.match_mutable_type(variables.mutable))
+    state = TrainState(variables, *sharding.put_on_mesh(mesh, init(variables.weights)))
+    if opt_state is not None:
+        adopted = optimizer_state.adopt_state(opt_state, state.opt_state)
+        state = state._replace(opt_state=sharding.put_like(mesh, adopted, state.opt_state))
+    return state.reset_eval_mutable()
+
+
+def continue_run(
+    state_type: TrainState,
+    source: BatchSource,
     schedule: Schedule,
-    variables: Variables,
-    optimizer: Any,
-    opt_state: Any,
     resume: FitResult | None,
     checkpointer: "Checkpointer | None",
 ) -> RunState:
-    """Return the most advanced of the available runs, with the source at its position."""
-    state = _init_state(task, variables, optimizer, opt_state)
-    if resume is None and not (checkpointer and checkpointer.has_checkpoints()):
-        return RunState(state)
-    state_type = sharding.get_array_types(state)
-    del state  # Frees its memory for the state that replaces it.
-
-    source, resumed = task.source, resume and _resume_run(resume, state_type, task)
+    """Return the more advanced of `resume` and the checkpoint, with `source` at its position."""
+    resumed = resume and _resume_run(resume, state_type, source)
     restored = checkpointer and checkpointer.restore_run(state_type)
     if restored and not (resumed and resumed.position >= restored[0].position):
         run, has_same_data = restored
@@ -55,29 +69,36 @@ def start_run(
     return run
 
 
-def _init_state(task: Task, variables: Variables, optimizer: Any, opt_state: Any) -> TrainState:
-    init: Any = functools.partial(init_optimizer, optimizer)
-    if task.mesh is None:  # Only outside jit does every state take the sharding of the weights.
-        init = CompiledFunction("init_optimizer", init, None)
-    state = TrainState(variables, *sharding.put_on_mesh(task.mesh, init(variables.weights)))
-    state.get_traits()  # An invalid optimizer raises before loss_fn is traced.
-    if opt_state is not None:
-        adopted = optimizer_state.adopt_state(opt_state, state.opt_state)
-        state = state._replace(opt_state=sharding.put_like(task.mesh, adopted, state.opt_state))
-    return state.replace_mutable(task.objective.match_mutable_type(variables.mutable))
-
-
-def _resume_run(resume: FitResult, state_type: TrainState, task: Task) -> RunState:
+def _resume_run(resume: FitResult, state_type: TrainState, source: BatchSource) -> RunState:
     """Return a run that shares the device arrays of `resume`."""
     run_state.check_same_settings(
         resume._continuation.settings,
-        task.describe_settings(state_type),
+        run_state.describe_settings(source, state_type),
         "resume does not match this call",
         "start a new run from resume.params",
     )
     run = resume._continuation.run.copy()
-    run.train_state = sharding.put_like(task.mesh, run.train_state, state_type)
+    run.train_state = sharding.put_like(source.mesh, run.train_state, state_type)
     if run.best is not None:
-        variables = sharding.put_like(task.mesh, run.best.variables, state_type.variables)
+        variables = sharding.put_like(source.mesh, run.best.variables, state_type.variables)
         run.best = run.best._replace(variables=variables)
     return run
+
+
+def find_buffer_addresses(tree: trees.Tree) -> set[int]:
+    """Keys and small arrays have none, so `separate_buffers` always copies them."""
+    arrays = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array) and not trees.is_key(x))
+    shards = (s for x in arrays if x.nbytes >= _MIN_DONATED_BYTES for s in x.addressable_shards)
+    return {shard.data.unsafe_buffer_pointer() for shard in shards}
+
+
+def separate_buffers(run: RunState, protected_addresses: set[int]) -> None:
+    """Make the state safe to donate: copy each array that is protected or occurs twice."""
+    leaves, structure = trees.flatten(run.train_state)
+    del run.train_state  # An array that nothing else holds is then freed as soon as it is copied.
+    for index, x in enumerate(leaves):
+        addresses = find_buffer_addresses(x)
+        if not addresses or addresses & protected_addresses:
+            leaves[index] = jax.block_until_ready(sharding.copy_arrays(x))
+        protected_addresses |= addresses
+    run.train_state = structure.unflatten(leaves)

@@ -16,21 +16,24 @@ from gsgd_optax.core.trees import Tree
 from gsgd_optax.core.validation import as_optimizer, check_count
 from gsgd_optax.training import probes, sharding
 from gsgd_optax.training.callbacks import make_progress_bar
-from gsgd_optax.training.model import FrozenArrays, Variables, split_model
+from gsgd_optax.training.data.inputs import open_source
+from gsgd_optax.training.model import Variables, split_model
+from gsgd_optax.training.objective import Objective
 from gsgd_optax.training.parallel_runs import train_parallel_runs
 from gsgd_optax.training.result import DivergenceError, FitResult
-from gsgd_optax.training.task import Task, open_task
 from gsgd_optax.training.train_step import init_optimizer
 
 
 @dataclass(frozen=True, eq=False)
 class SweepResult:
-    r"""The outcome of `sweep`. `best` is the run with the least final $F(W)$.
+    r"""What `sweep` returns. `best` is the run with the lowest final loss $F(W)$.
+
+    `best_hyperparams` is that run's point of the grid.
 
     Attributes:
-        results: One `FitResult` for each grid point. A run marked `diverged` stops at its last
-            finite epoch.
-        hyperparams: The grid points, with the last name varying fastest.
+        results: One `FitResult` for each point of the grid. A run that diverged has `diverged`
+            set, and ends at its last finite epoch.
+        hyperparams: The points as dicts, in the same order. The grid's last name varies fastest.
         losses: Each run's final loss over all the data, and infinity if it diverged.
 
     Examples:
@@ -73,14 +76,17 @@ def sweep(
     max_parallel: int | None = None,
     progress: bool | None = None,
 ) -> SweepResult:
-    r"""Run `fit` at every point $h$ of a grid, and find $\arg\min_h F(W_h)$.
+    r"""Train a model at every point $h$ of a grid of hyperparameters, to find $\arg\min_h F(W_h)$.
 
-    All runs share one compilation and see the same batches. The other arguments are `fit`'s.
+    The runs train in parallel on the same batches. The arguments that are not listed here mean
+    the same as in `fit`, except that `data` cannot be a generator.
 
     Args:
-        make_optimizer: Called with one keyword for each name in `grid`.
-        grid: The values to try for each name. A list with a float in it is traced, and runs under
-            `vmap`. Each value of any other list (integers, booleans, None) compiles separately.
+        make_optimizer: A function such as `gx.adam` that returns an optimizer. It is called with
+            one keyword argument for each name in `grid`.
+        grid: For each name, a list of values. Every combination is trained. Runs that differ only
+            in lists with floats share one compilation, under `vmap`. Each value of any other list
+            (integers, booleans, None) is compiled separately.
         max_parallel: The most runs to train at once. By default, what fits in half the memory.
 
     Raises:
@@ -99,19 +105,19 @@ def sweep(
     points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
     for point in points:  # Only Python numbers can be checked for their range.
         as_optimizer(make_optimizer(**point), "what make_optimizer returns")
-    model, variables, frozen = split_model(
-        loss_fn, params, model_state, trainable, has_aux, batch_weight
-    )
-    source_options = batch_size, accumulation_steps, shuffle, seed
-    task = open_task(model, variables, frozen, None, data, *source_options)
-    if task.source.iterator is not None:
+    model, variables = split_model(loss_fn, params, model_state, trainable, has_aux, batch_weight)
+    trace_loss = functools.partial(Objective, model, sharding.get_array_types(variables), None)
+    source = open_source(data, batch_size, accumulation_steps, shuffle, seed, trace_loss)
+    if source.iterator is not None:
         raise TypeError(
             f"sweep reads data several times, but a {type(data).__name__} can be read only once: "
             "pass a list of batches, or a data loader."
         )
-    variables = variables._replace(mutable=task.objective.match_mutable_type(variables.mutable))
+    batch_type = source.get_batch_type()
+    objective = trace_loss(batch_type)
+    variables = variables._replace(mutable=objective.match_mutable_type(variables.mutable))
     if accumulation_steps > 1:
-        probes.check_mean_of_parts(task, variables)
+        probes.check_mean_of_parts(objective, source, variables)
 
     traced_names = [name for name, values in axes.items() if _is_traced(values)]
     groups: dict[Any, list[int]] = {}
@@ -125,7 +131,7 @@ def sweep(
             first = points[members[0]]
             static = {name: x for name, x in first.items() if name not in traced_names}
             limit = max_parallel or _estimate_max_run_count(
-                task, variables, make_optimizer(**first)
+                objective, variables, batch_type, make_optimizer(**first)
             )
             run_count = math.ceil(len(members) / math.ceil(len(members) / limit))
             make_member = functools.partial(make_optimizer, **static)
@@ -135,7 +141,7 @@ def sweep(
                 values = {n: np.array([points[i][n] for i in padded], float) for n in traced_names}
                 on_epoch = functools.partial(bar.update, len(indices))
                 runs = train_parallel_runs(
-                    task, variables, make_member, values, run_count, epochs, on_epoch
+                    objective, source, variables, make_member, run_count, values, epochs, on_epoch
                 )
                 outcomes |= zip(indices, runs, strict=False)
 
@@ -169,18 +175,20 @@ def _is_traced(values: list[Any]) -> bool:
     return is_numeric and any(isinstance(x, float) for x in values)
 
 
-def _estimate_max_run_count(task: Task, variables: Variables, optimizer: Any) -> int:
+def _estimate_max_run_count(
+    objective: Objective, variables: Variables, batch_type: Tree, optimizer: Any
+) -> int:
     """Return the number of runs that fit in half of the free memory."""
 
-    def trace_step(variables: Variables, frozen: FrozenArrays, batch: Tree) -> tuple[Tree, Tree]:
+    def trace_step(variables: Variables, frozen: Any, batch: Tree) -> tuple[Tree, Tree]:
         def compute_loss(weights: Tree) -> Any:
             changed = variables._replace(weights=weights)
-            return task.model.compute_loss(changed, frozen, batch, jax.random.key(0))
+            return objective.model.compute_loss(changed, frozen, batch, jax.random.key(0))
 
         activations = jax.vjp(compute_loss, variables.weights, has_aux=True)[1]
         return (variables, init_optimizer(optimizer, variables.weights)), activations
 
-    types = jax.eval_shape(trace_step, variables, task.frozen, task.source.get_batch_type())
+    types = jax.eval_shape(trace_step, variables, objective.model.frozen, batch_type)
     state_bytes, activation_bytes = map(sharding.count_bytes, types)
     # The last finite epoch, the current one, and the temporary arrays of a step.
     return max(1, _get_free_bytes() // 2 // (3 * state_bytes + 2 * activation_bytes))

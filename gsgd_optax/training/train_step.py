@@ -3,9 +3,8 @@
 import collections
 import dataclasses
 import enum
-import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +13,8 @@ import optax
 from gsgd_optax.core import trees
 from gsgd_optax.core.trees import Tree
 from gsgd_optax.training import optimizer_state
-from gsgd_optax.training.model import FrozenArrays, Metrics, Variables
-from gsgd_optax.training.objective import Evaluation, Objective
+from gsgd_optax.training.model import Metrics, Variables
+from gsgd_optax.training.objective import ModelOutput, Objective
 from gsgd_optax.wrappers.accessors import eval_params
 from gsgd_optax.wrappers.convergence import compute_projected_gradient_norm
 
@@ -46,13 +45,12 @@ class TrainState(NamedTuple):
             weights = eval_params(weights, self.opt_state)
         return Variables(weights, self.eval_mutable or mutable)
 
-    def replace_mutable(self, mutable: Tree) -> "TrainState":
-        """Return the state with `mutable` as its only model state so far."""
+    def reset_eval_mutable(self) -> "TrainState":
+        """Start the batch statistics of the averaged weights from those of the model."""
+        mutable = self.variables.mutable
         has_statistics = any(map(trees.is_float, jax.tree.leaves(mutable)))
-        return self._replace(
-            variables=self.variables._replace(mutable=mutable),
-            eval_mutable=mutable if has_statistics and self.get_traits().averages_weights else None,
-        )
+        is_needed = has_statistics and self.get_traits().averages_weights
+        return self._replace(eval_mutable=mutable if is_needed else None)
 
 
 def init_optimizer(optimizer: Any, weights: Tree) -> tuple[Any, jax.Array | None]:
@@ -86,7 +84,7 @@ def has_converged(previous_loss: Any, loss: Any, tol: float) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class TrainStep:
-    """The step function and its static options.
+    """One step is `run_model` and then `run_optimizer`, which can be compiled separately.
 
     Attributes:
         is_in_place: Whether the state is donated. There is then no earlier state to return to, so
@@ -102,46 +100,41 @@ class TrainStep:
     logs_grad_norm: bool = False
     tol: float | None = None
     grad_tol: float | None = None
-    is_separable: ClassVar[bool] = True  # Whether a call is `evaluate` and then `update`.
 
     @property
     def has_tolerance(self) -> bool:
         return self.tol is not None or self.grad_tol is not None
 
-    def evaluate(
-        self, state: TrainState, frozen: FrozenArrays, key: Any, batch: Tree
-    ) -> tuple[Evaluation, Tree]:
-        """The model's part of the step. It also returns the new `eval_mutable`."""
-        evaluation = self.objective.evaluate(state.variables, frozen, key, True, batch)
+    def run_model(self, state: TrainState, key: Any, batch: Tree) -> ModelOutput:
+        output = self.objective.compute_output(state.variables, key, batch, with_grads=True)
         if state.eval_mutable is None:
-            return evaluation, None
-        averaged = self.objective.evaluate(state.get_eval_variables(), frozen, key, False, batch)
-        return evaluation, averaged.mutable
+            return output
+        averaged = self.objective.compute_output(state.get_eval_variables(), key, batch)
+        return output._replace(eval_mutable=averaged.mutable)
 
-    def update(
+    def run_optimizer(
         self,
         state: TrainState,
-        evaluations: tuple[Evaluation, Tree],
-        compute_loss: Callable[[Tree], Any],
+        output: ModelOutput,
+        key: Any,
+        call_on_batch: CallOnBatch,
         previous_loss: Any,
     ) -> tuple[TrainState, StepRecord]:
-        """The optimizer's part of the step. `compute_loss(weights)` is the loss of the batch."""
-        (mutable, weight, loss, metrics, grads), eval_mutable = evaluations
-        weights, traits = state.variables.weights, state.get_traits()
-        metrics = collections.OrderedDict(loss=loss) | metrics
-        if self.logs_grad_norm or self.is_in_place:
-            metrics["grad_norm"] = _compute_norm(grads)
-        if self.is_in_place and not traits.tolerates_nonfinite_loss:
-            is_finite = jnp.isfinite(loss)
-            grads = jax.tree.map(lambda g: jnp.where(is_finite & (g == g), g, 0), grads)
-            loss = jnp.where(is_finite, loss, 0)
+        """Apply `output` to `state`. Only an optimizer that evaluates the loss reads the batch."""
 
-        new_state = self._apply_gradients(state, grads, loss, compute_loss)
-        variables = new_state.variables._replace(mutable=mutable)
-        new_state = new_state._replace(variables=variables, eval_mutable=eval_mutable)
-        new_state = jax.tree.map(_match_dtype, new_state, state)
-        if self.objective.model.batch_weight is not None:
-            new_state = _select_state(weight > 0, new_state, state)
+        def compute_loss(weights: Tree) -> Any:
+            variables = state.variables._replace(weights=weights)
+            return call_on_batch(lambda x: self.objective.compute_output(variables, key, x)).loss
+
+        traits = state.get_traits()
+        metrics = collections.OrderedDict(loss=output.loss) | output.metrics
+        if self.logs_grad_norm or self.is_in_place:
+            metrics["grad_norm"] = _compute_norm(output.grads)
+        if self.is_in_place and not traits.tolerates_nonfinite_loss:
+            is_finite = jnp.isfinite(output.loss)
+            grads = jax.tree.map(lambda g: jnp.where(is_finite & (g == g), g, 0), output.grads)
+            output = output._replace(grads=grads, loss=jnp.where(is_finite, output.loss, 0))
+        new_state = self._apply_output(state, output, compute_loss)
 
         convergence: Any = jnp.int32(Convergence.NONE) if self.has_tolerance else None
         if self.tol is not None:
@@ -150,43 +143,37 @@ class TrainStep:
         if self.grad_tol is not None:
             # The run ends at the point whose gradient was tested, which some updates record.
             tested = new_state if traits.rejects_nonfinite_steps else state
-            norm = compute_projected_gradient_norm(grads, weights, tested.opt_state)
+            weights = state.variables.weights
+            norm = compute_projected_gradient_norm(output.grads, weights, tested.opt_state)
             is_converged = norm <= self.grad_tol
             convergence = jnp.where(is_converged, jnp.int32(Convergence.GRAD_TOL), convergence)
             new_state = _select_state(is_converged, tested, new_state)
         learning_rate = optimizer_state.find_learning_rate(new_state.opt_state)
         if learning_rate is not None:
             metrics["learning_rate"] = learning_rate
-        return new_state, StepRecord(metrics, weight, convergence)
+        return new_state, StepRecord(metrics, output.weight, convergence)
 
-    def __call__(
-        self, state: TrainState, frozen: Any, key: Any, call_on_batch: CallOnBatch, last_loss: Any
-    ) -> tuple[TrainState, StepRecord]:
-        def compute_loss(weights: Tree) -> Any:
-            arguments = state.variables._replace(weights=weights), frozen, key, False
-            return call_on_batch(functools.partial(self.objective.evaluate, *arguments)).loss
-
-        evaluations = call_on_batch(functools.partial(self.evaluate, state, frozen, key))
-        return self.update(state, evaluations, compute_loss, last_loss)
-
-    def _apply_gradients(
-        self, state: TrainState, grads: Tree, loss: Any, compute_loss: Callable[[Tree], Any]
+    def _apply_output(
+        self, state: TrainState, output: ModelOutput, compute_loss: Callable[[Tree], Any]
     ) -> TrainState:
         """An optimizer that accumulates gradients gets the mean loss of the same batches."""
-        weights, mean_loss = state.variables.weights, state.multi_steps_loss
+        weights, loss, mean_loss = state.variables.weights, output.loss, state.multi_steps_loss
         if mean_loss is not None:
             count = optimizer_state.count_pending_batches(state.opt_state)
             share = 1 / (count + 1).astype(mean_loss.dtype)
             loss = jnp.where(count == 0, loss, mean_loss + share * (loss - mean_loss))
         updates, opt_state = optimizer_state.compute_updates(
-            self.optimizer, grads, state.opt_state, weights, loss, compute_loss
+            self.optimizer, output.grads, state.opt_state, weights, loss, compute_loss
         )
         if mean_loss is not None:
             is_skipped = optimizer_state.count_pending_batches(opt_state) == count
             mean_loss = jnp.where(is_skipped, mean_loss, loss)
-        return TrainState(
-            Variables(optax.apply_updates(weights, updates), None), opt_state, mean_loss
-        )
+        variables = Variables(optax.apply_updates(weights, updates), output.mutable)
+        new_state = TrainState(variables, opt_state, mean_loss, output.eval_mutable)
+        new_state = jax.tree.map(_match_dtype, new_state, state)
+        if self.objective.model.batch_weight is None:
+            return new_state
+        return _select_state(output.weight > 0, new_state, state)
 
 
 def _select_state(condition: Any, first: TrainState, second: TrainState) -> TrainState:

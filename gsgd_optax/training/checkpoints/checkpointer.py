@@ -11,15 +11,16 @@ import numpy as np
 
 from gsgd_optax.core import trees
 from gsgd_optax.training import optimizer_state, run_state, sharding
-from gsgd_optax.training.checkpoints import earlier_formats, identity, iterator_state, reading
+from gsgd_optax.training.checkpoints import earlier_formats, iterator_state, reading
 from gsgd_optax.training.checkpoints.history_log import HistoryLog
+from gsgd_optax.training.checkpoints.identity import RunIdentity
 from gsgd_optax.training.checkpoints.storage import StepStore
-from gsgd_optax.training.data.chunk import Position
+from gsgd_optax.training.data.chunk import BatchSource, Position
 from gsgd_optax.training.loop import Event
+from gsgd_optax.training.objective import Objective
 from gsgd_optax.training.run_state import BestEvaluation, RunState
 from gsgd_optax.training.schedule import Schedule
 from gsgd_optax.training.signals import SignalHandler
-from gsgd_optax.training.task import Task
 from gsgd_optax.training.train_step import TrainState
 
 
@@ -30,25 +31,21 @@ class Checkpointer:
         self,
         checkpoint_dir: str | os.PathLike[str],
         schedule: Schedule,
-        task: Task,
+        objective: Objective,
+        source: BatchSource,
         optimizer: Any,
         allow_changes: Collection[str],
         signals: SignalHandler,
     ) -> None:
-        self._schedule, self._task, self._optimizer, self._signals = (
-            schedule,
-            task,
-            optimizer,
-            signals,
-        )
-        self._identity = identity.RunIdentity(task, optimizer, allow_changes)
-        self._store = StepStore(checkpoint_dir)
+        self._schedule, self._source, self._signals = schedule, source, signals
+        self._optimizer, self._allow_changes = optimizer, allow_changes
+        self._store = store = StepStore(checkpoint_dir)
+        self._identity = RunIdentity(store.directory, objective, source, optimizer, allow_changes)
         self._log = HistoryLog(self._store)
         self._writer = concurrent.futures.ThreadPoolExecutor(1, "checkpoint_writer")
         self._pending_save: concurrent.futures.Future[None] | None = None
         self._saved_step, self._is_owner = 0, False
-        self._unconfirmed_changes: list[str] = []
-        iterator_state.encode_state(task.source.get_iterator_state(Position()))
+        iterator_state.encode_state(source.get_iterator_state(Position()))  # It may raise.
 
     @contextlib.contextmanager
     def open_directory(self) -> Iterator[None]:
@@ -88,9 +85,8 @@ class Checkpointer:
             arrays |= run_state.name_arrays({"eval_params": state.get_eval_variables().weights})
         metadata = {
             "gsgd_optax_format": reading.FORMAT_VERSION,
-            "settings": self._task.describe_settings(state),
+            "settings": run_state.describe_settings(self._source, state),
             "arrays": list(arrays),
-            "fingerprints": self._identity.describe_run(state.variables),
             "position": run.position,
             "iterator_state": iterator_state.encode_state(run.iterator_state),
             "metric_totals": {name: x.tolist() for name, x in run.history.totals.items()},
@@ -103,17 +99,18 @@ class Checkpointer:
         rows = {n: x.copy() for n, x in run.history.get_columns(self._log.row_count).items()}
         leaves = [jax.random.key_data(x) if trees.is_key(x) else x for x in arrays.values()]
         is_distributed = jax.process_count() > 1
+        # The next step may overwrite the buffers, and on CPU `device_get` does not copy them.
+        if is_distributed or jax.default_backend() == "cpu":
+            leaves = jax.block_until_ready(sharding.copy_arrays(leaves))
+        loss = self._identity.start_loss(state.variables)  # Only the writer waits for it.
         if is_distributed:  # Orbax synchronizes the processes from the calling thread.
-            self._store.check_ownership()
-            self._store.start_save(step, sharding.copy_arrays(leaves))
-            leaves = []
-        else:
-            leaves = _copy_to_host(leaves)
+            self._store.start_save(step, leaves)
+        leaves = [] if is_distributed else jax.device_get(leaves)
 
         def write_checkpoint() -> None:
             if not is_distributed:
-                self._store.check_ownership()
                 self._store.start_save(step, leaves)
+            metadata["fingerprints"] = self._identity.fingerprints | {"loss": float(loss)}
             metadata["history"] = self._log.write_rows({n: x.tolist() for n, x in rows.items()})
             metadata["checksums"] = list(map(reading.compute_array_checksum, leaves))
             self._store.finish_save(step, metadata)
@@ -128,41 +125,19 @@ class Checkpointer:
             raise error
 
     def _start_run(self, event: Event) -> None:
-        """A change that training continues with is reported. One that it would ignore raises."""
-        is_restored = event.run.position.step == self._saved_step
-        changes = self._unconfirmed_changes if is_restored else []
-        if changes and event.stop_reason not in (None, "sigterm"):
-            raise self._make_mismatch_error(changes, "the stored run is complete, but ")
-        for name in changes:
-            message = "Resuming from %s, although %s."
-            reading.logger.warning(message, self._store.directory, identity.DESCRIPTIONS[name])
+        if event.run.position.step == self._saved_step:  # It is the restored run.
+            self._identity.report_changes(is_complete=event.stop_reason not in (None, "sigterm"))
         # This compiles the loss now, and not in the short time that is left after SIGTERM.
-        self._identity.describe_run(event.run.train_state.variables)
+        self._identity.start_loss(event.run.train_state.variables)
         self._store.take_ownership([x for x in self._store.list_steps() if x > self._saved_step])
         self._is_owner = True
-
-    def _make_mismatch_error(self, changes: list[str], prefix: str = "") -> ValueError:
-        causes = "; ".join(identity.DESCRIPTIONS[name] for name in changes)
-        return ValueError(
-            f"Checkpoint mismatch in {self._store.directory}: {prefix}{causes}. Choose another "
-            f"checkpoint_dir, or pass allow_changes={changes} to continue from the stored weights."
-        )
 
     def _read_run(
         self, checkpoint: reading.Checkpoint, state_type: TrainState
     ) -> tuple[RunState, bool]:
-        metadata, source = checkpoint.metadata, self._task.source
+        metadata = checkpoint.metadata
         state = self._read_train_state(checkpoint, state_type)
-        changes = self._identity.find_changes(checkpoint, state.variables)
-        refused = [name for name, is_allowed in changes.items() if not is_allowed]
-        if "data" in refused and not source.is_reproducible():
-            refused.remove("data")
-        # New hyperparameters are expected, and an iterator may have no seed.
-        tolerated = ["optimizer"] + ["data"] * (source.iterator is not None)
-        if set(refused) - set(tolerated):
-            raise self._make_mismatch_error([name for name in refused if name not in tolerated])
-        self._unconfirmed_changes = refused
-
+        changes = self._identity.check_checkpoint(checkpoint, state.variables)
         history = self._log.read_history(metadata["history"])
         history.totals = {name: np.array(x) for name, x in metadata["metric_totals"].items()}
         run = RunState(state, Position(*metadata["position"]), history)
@@ -175,12 +150,14 @@ class Checkpointer:
             run.best = BestEvaluation._make([*metadata["best"], variables])
         self._saved_step = run.position.step
         # A stored state restores an iterator's seed too.
-        return run, "data" not in changes or bool(run.iterator_state and not changes["data"])
+        restores_data = run.iterator_state is not None and "data" not in self._allow_changes
+        return run, "data" not in changes or restores_data
 
     def _read_train_state(
         self, checkpoint: reading.Checkpoint, state_type: TrainState
     ) -> TrainState:
-        stored, passed = checkpoint.metadata["settings"], self._task.describe_settings(state_type)
+        stored = checkpoint.metadata["settings"]
+        passed = run_state.describe_settings(self._source, state_type)
         # `import_state` checks the optimizer's state of an earlier format.
         ignored = () if checkpoint.is_current else ("opt_state", "multi_steps", "eval_model_state")
         run_state.check_same_settings(
@@ -204,11 +181,7 @@ class Checkpointer:
             imported = checkpoint.import_optimizer_state(self._optimizer, state.variables.weights)
             opt_type = state_type.opt_state
             adopted = optimizer_state.adopt_state(imported, opt_type, "The stored state")
-            state = state._replace(opt_state=sharding.put_like(self._task.mesh, adopted, opt_type))
-        return state if checkpoint.is_current else state.replace_mutable(state.variables.mutable)
-
-
-def _copy_to_host(arrays: list[Any]) -> list[Any]:
-    """On CPU `device_get` returns a view of a buffer that the next step may overwrite."""
-    host_arrays = jax.device_get(arrays)
-    return list(map(np.array, host_arrays)) if jax.default_backend() == "cpu" else host_arrays
+            state = state._replace(
+                opt_state=sharding.put_like(self._source.mesh, adopted, opt_type)
+            )
+        return state if checkpoint.is_current else state.reset_eval_mutable()

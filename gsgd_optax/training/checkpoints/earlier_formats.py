@@ -7,7 +7,7 @@ from typing import Any
 
 from gsgd_optax.training.checkpoints import iterator_state
 from gsgd_optax.training.checkpoints.storage import CorruptCheckpointError, StepStore
-from gsgd_optax.training.data.batch_reader import IteratorState
+from gsgd_optax.training.data.step_reader import IteratorState
 
 
 def list_format_1_paths(store: StepStore) -> list[str]:

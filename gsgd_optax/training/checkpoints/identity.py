@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from gsgd_optax.core import trees
@@ -15,18 +16,18 @@ from gsgd_optax.training import optimizer_state, probes, run_state, sharding
 from gsgd_optax.training.checkpoints.reading import Checkpoint, logger, parse_type
 from gsgd_optax.training.compilation import CompiledFunction
 from gsgd_optax.training.data.checksum import compute_checksum
+from gsgd_optax.training.data.chunk import BatchSource
 from gsgd_optax.training.model import Variables
-from gsgd_optax.training.task import Task
+from gsgd_optax.training.objective import Objective
 
-DESCRIPTIONS = {
+_DESCRIPTIONS = {
     "data": "the values of data differ",
     "frozen_params": "the arrays of params that are not trained differ",
     "loss": "loss_fn, or a value that it closes over, differs",
     "optimizer": "the optimizer or its hyperparameters differ",
 }
 _MAX_STORED_BATCH_BYTES = 4 * 2**20
-_MAX_NOISY_SIZE = 2**14  # Noise on larger arrays would cost more than the loss, at every save.
-_NOISE_SCALES = np.array([0, 0.01], np.float32)
+_MAX_PERTURBED_SIZE = 2**14  # Noise on larger arrays would cost more than the loss, at every save.
 
 
 class RunIdentity:
@@ -34,38 +35,45 @@ class RunIdentity:
 
     Attributes:
         stored_batch: The arrays of the first batch by name, unless it is too large to store.
+        fingerprints: All that is compared, except the loss, which depends on the weights.
     """
 
-    def __init__(self, task: Task, optimizer: Any, allow_changes: Collection[str]) -> None:
-        if isinstance(allow_changes, str) or not set(allow_changes) <= set(DESCRIPTIONS):
+    def __init__(
+        self,
+        directory: str,
+        objective: Objective,
+        source: BatchSource,
+        optimizer: Any,
+        allow_changes: Collection[str],
+    ) -> None:
+        if isinstance(allow_changes, str) or not set(allow_changes) <= set(_DESCRIPTIONS):
             raise ValueError(
-                f"allow_changes must be a list of names from {list(DESCRIPTIONS)}, got "
+                f"allow_changes must be a list of names from {list(_DESCRIPTIONS)}, got "
                 f"{allow_changes!r}"
             )
-        self._task, self._optimizer, self._allow_changes = task, optimizer, allow_changes
-        self._probe_loss = probes.make_loss_probe(task, _MAX_NOISY_SIZE)
-        (self._batch,) = task.source.get_first_batches(1)
+        self._directory, self._source, self._allow_changes = directory, source, allow_changes
+        self._probe_loss = probes.make_loss_probe(objective, _perturb_weights)
+        self._tolerated_changes: list[str] = []
+        (self._batch,) = source.get_first_batches(1)
         is_small = sharding.count_bytes(self._batch) <= _MAX_STORED_BATCH_BYTES
         self.stored_batch = run_state.name_arrays({"batch": self._batch}) if is_small else {}
-
-    @functools.cached_property
-    def _fingerprints(self) -> dict[str, Any]:
-        return {
-            "data": self._task.source.compute_checksum(),
-            "frozen_params": compute_checksum(self._task.frozen),
-            "optimizer": _hash_optimizer(self._optimizer, self._task.variables_type.weights),
+        self.fingerprints: dict[str, Any] = {
+            "data": source.compute_checksum(),
+            "frozen_params": compute_checksum(objective.model.frozen),
+            "optimizer": _hash_optimizer(optimizer, objective.variables_type.weights),
             "batch": compute_checksum(self._batch),
             "batch_types": run_state.describe_arrays(self.stored_batch),
             "libraries": _describe_libraries(),
-            "devices": [jax.default_backend(), self._task.mesh and self._task.mesh.size],
+            "devices": [jax.default_backend(), source.mesh and source.mesh.size],
         }
 
-    def describe_run(self, variables: Variables) -> dict[str, Any]:
-        return self._fingerprints | {"loss": self._compute_losses(variables, self._batch).tolist()}
+    def start_loss(self, variables: Variables) -> jax.Array:
+        """Start computing the loss that a checkpoint of `variables` stores."""
+        return self._probe_loss(variables, self._batch)[0]
 
-    def find_changes(self, checkpoint: Checkpoint, variables: Variables) -> dict[str, bool]:
-        """For each name in `DESCRIPTIONS` that differs, return whether `allow_changes` has it."""
-        stored, passed = checkpoint.metadata["fingerprints"], self._fingerprints
+    def check_checkpoint(self, checkpoint: Checkpoint, variables: Variables) -> list[str]:
+        """Return the names of what differs, or raise if the run must not continue with that."""
+        stored, passed = checkpoint.metadata["fingerprints"], self.fingerprints
         names = ["data", "frozen_params"]
         if stored.get("libraries") == passed["libraries"]:
             names.append("optimizer")
@@ -73,35 +81,59 @@ class RunIdentity:
             message = "Other library versions wrote %s, so its optimizer cannot be compared."
             logger.warning(message, checkpoint.path)
         changes = [name for name in names if stored.get(name, passed[name]) != passed[name]]
-        if "loss" in stored and not self._has_same_loss(checkpoint, variables, changes):
+        # Frozen arrays change the loss too, so nothing could be concluded about loss_fn.
+        is_comparable = "loss" in stored and "frozen_params" not in changes
+        if is_comparable and not self._has_same_loss(checkpoint, variables):
             changes.append("loss")
-        return {name: name in self._allow_changes for name in changes}
 
-    def _has_same_loss(self, checkpoint: Checkpoint, variables: Variables, changes: Any) -> bool:
-        """Compare the loss at the stored weights, on the batch that the stored run evaluated."""
-        stored, passed, batch = checkpoint.metadata["fingerprints"], self._fingerprints, self._batch
-        if "frozen_params" in changes:
-            return True  # They change the loss, so nothing can be concluded about loss_fn.
+        unexpected = [name for name in changes if name not in self._allow_changes]
+        if "data" in unexpected and not self._source.is_reproducible():
+            unexpected.remove("data")
+        # New hyperparameters are common, and an iterator may have no seed.
+        tolerated = ["optimizer"] + ["data"] * (self._source.iterator is not None)
+        if refused := [name for name in unexpected if name not in tolerated]:
+            raise self._make_mismatch_error(refused)
+        self._tolerated_changes = unexpected
+        return changes
+
+    def report_changes(self, is_complete: bool) -> None:
+        """Log the changes that training continues with. If no step remains, raise instead."""
+        if self._tolerated_changes and is_complete:
+            prefix = "the stored run is complete, but "
+            raise self._make_mismatch_error(self._tolerated_changes, prefix)
+        for name in self._tolerated_changes:
+            logger.warning("Resuming from %s, although %s.", self._directory, _DESCRIPTIONS[name])
+
+    def _make_mismatch_error(self, changes: list[str], prefix: str = "") -> ValueError:
+        causes = "; ".join(_DESCRIPTIONS[name] for name in changes)
+        return ValueError(
+            f"Checkpoint mismatch in {self._directory}: {prefix}{causes}. Choose another "
+            f"checkpoint_dir, or pass allow_changes={changes} to continue from the stored weights."
+        )
+
+    def _has_same_loss(self, checkpoint: Checkpoint, variables: Variables) -> bool:
+        """Compare the loss near the stored weights, on the batch that the stored run evaluated."""
+        stored, passed, batch = checkpoint.metadata["fingerprints"], self.fingerprints, self._batch
         if any(stored[name] != passed[name] for name in ("batch", "batch_types")):
             if not stored["batch_types"]:
                 return True
             if stored["batch_types"].keys() != run_state.name_arrays({"batch": batch}).keys():
                 return False
-            arrays = checkpoint.read_arrays(
-                {n: parse_type(x) for n, x in stored["batch_types"].items()}
-            )
-            batch = trees.flatten(batch)[1].unflatten(arrays.values())
-            batch = sharding.put_on_mesh(self._task.mesh, batch)
+            replicated = sharding.replicate_host_array(self._source.mesh, np.zeros(0)).sharding
+            types = {name: parse_type(x, replicated) for name, x in stored["batch_types"].items()}
+            batch = trees.flatten(batch)[1].unflatten(checkpoint.read_arrays(types).values())
         # Other kernels round differently, which 16-bit arithmetic amplifies.
         is_exact = all(stored[name] == passed[name] for name in ("libraries", "devices"))
         tolerance = 1e-4 if is_exact and jax.default_backend() == "cpu" else 1e-2
-        expected = np.array(stored["loss"])
-        floor = tolerance * 1e-2 * np.max(abs(expected), initial=0, where=np.isfinite(expected))
-        losses = self._compute_losses(variables, batch)
-        return np.allclose(losses, expected, tolerance, floor, equal_nan=True)
+        loss = float(self._probe_loss(variables, batch)[0])
+        return np.allclose(loss, stored["loss"], tolerance, 0, equal_nan=True)
 
-    def _compute_losses(self, variables: Variables, batch: Tree) -> np.ndarray:
-        return np.array([float(self._probe_loss(variables, batch, x)[0]) for x in _NOISE_SCALES])
+
+def _perturb_weights(x: jax.Array) -> jax.Array:
+    """Shrink each value by up to 1%, and raise 0 by up to 0.01, so that no sign changes."""
+    if x.size > _MAX_PERTURBED_SIZE:
+        return x
+    return x - (1 - probes.make_noise(x)) / 100 * jnp.where(x == 0, -1, x)
 
 
 def _hash_optimizer(optimizer: Any, weights_type: Tree) -> str:
@@ -113,9 +145,8 @@ def _hash_optimizer(optimizer: Any, weights_type: Tree) -> str:
 
     types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), weights_type)
     with jax.set_mesh(None):
-        function = CompiledFunction("optimizer", compute_first_updates, None)
-        program, constants, *_ = function.lower(types, types)
-    return f"{program.digest} {compute_checksum(constants)}"
+        program = CompiledFunction("optimizer", compute_first_updates).lower_program(types, types)
+    return f"{program.digest} {compute_checksum(program.constants)}"
 
 
 @functools.cache

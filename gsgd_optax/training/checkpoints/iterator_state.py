@@ -5,7 +5,7 @@ import io
 import pickle
 from typing import Any
 
-from gsgd_optax.training.data.batch_reader import IteratorState
+from gsgd_optax.training.data.step_reader import IteratorState
 
 _ALLOWED_NAMES = {
     "builtins": {"complex", "range"},

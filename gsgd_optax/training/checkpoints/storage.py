@@ -69,10 +69,8 @@ class StepStore:
     def __init__(self, checkpoint_dir: str | os.PathLike[str]) -> None:
         self.directory = resolve_directory(checkpoint_dir)
         self.path = f"{self.directory}/{SUBDIRECTORY}"
-        self._is_local, self.is_primary = (
-            not self.path.startswith("gs://"),
-            jax.process_index() == 0,
-        )
+        self._is_local = not self.path.startswith("gs://")
+        self.is_primary = jax.process_index() == 0
         # Other clients write the same files, so a cached listing would be out of date.
         options = {"auto_mkdir": True} if self._is_local else {"use_listings_cache": False}
         self.files = fsspec.filesystem("file" if self._is_local else "gs", **options)
@@ -164,26 +162,17 @@ class StepStore:
                 for step in corrupt_steps:
                     self._move_corrupt_step(step)
 
-    def check_ownership(self) -> None:
-        if self.read_file("owner") != self._owner:
-            raise RuntimeError(
-                f"checkpoint_dir {self.directory} was taken over by another run, so this one "
-                "saves nothing more. Give each run its own directory."
-            )
-
-    def start_save(self, step: int | str, arrays: list[Any]) -> None:
+    def start_save(self, step: int, arrays: list[Any]) -> None:
         """Start writing the arrays under their indices. The previous save must have finished."""
+        self._check_ownership()
         if self.is_primary:
             self.write_file(f"{step}.incomplete", b"")
-        # Orbax rejects empty arrays, and they hold no values.
-        item = {str(index): x for index, x in enumerate(arrays) if x.size}
-        with jax.set_mesh(None):
-            self._orbax.save(f"{self.path}/{step}/state", args=ocp.args.PyTreeSave(item))
+        self._write_arrays(step, arrays)
 
     def finish_save(self, step: int, metadata: dict[str, Any]) -> None:
         """Wait for the arrays, complete the step, and delete all but the latest steps."""
         self._orbax.wait_until_finished()
-        self.check_ownership()
+        self._check_ownership()
         if not self.is_primary:
             return
         item = f"{step}/state"
@@ -195,6 +184,19 @@ class StepStore:
             self.write_file(f"{old_step}.incomplete", b"")
             self._delete_step(old_step)
 
+    def _check_ownership(self) -> None:
+        if self.read_file("owner") != self._owner:
+            raise RuntimeError(
+                f"checkpoint_dir {self.directory} was taken over by another run, so this one "
+                "saves nothing more. Give each run its own directory."
+            )
+
+    def _write_arrays(self, step: int | str, arrays: list[Any]) -> None:
+        # Orbax rejects empty arrays, and they hold no values.
+        item = {str(index): x for index, x in enumerate(arrays) if x.size}
+        with jax.set_mesh(None):
+            self._orbax.save(f"{self.path}/{step}/state", args=ocp.args.PyTreeSave(item))
+
     def _save_probe(self, name: str) -> None:
         with raise_in_all_processes(OSError, "process 0 cannot write to it"):
             if self.is_primary:
@@ -203,7 +205,7 @@ class StepStore:
             is_visible = self.files.exists(f"{self.path}/{name}.incomplete")
             if not sharding.gather_from_processes([is_visible]).all():
                 raise OSError("it is not shared by all processes")
-            self.start_save(name, [np.zeros(1)])
+            self._write_arrays(name, [np.zeros(1)])
             self._orbax.wait_until_finished()
         finally:
             if self.is_primary:

@@ -19,10 +19,6 @@ TRANSFER_BYTES = 32 * 2**20
 _MAX_CHUNK_INDEX_COUNT = 2**17
 
 
-def format_leaf_name(keys: jax.tree_util.KeyPath) -> str:
-    return f"data at {trees.format_path(trees.get_path(keys))}"
-
-
 class ArraySource(BatchSource):
     """Arrays that share a leading axis of samples."""
 
@@ -42,7 +38,7 @@ class ArraySource(BatchSource):
         self._microbatch_size = min(batch_size or -(-size // accumulation_steps), size)
         self._step_size = min(self._microbatch_size * accumulation_steps, size)
         self.epoch_length = -(-size // self._step_size)
-        self._shuffle, self._seed, self._mesh = shuffle, seed, mesh
+        self._shuffle, self._seed, self.mesh = shuffle, seed, mesh
         self.settings = {
             "data size": size,
             "batch_size": self._step_size,
@@ -135,19 +131,19 @@ class ArraySource(BatchSource):
 
     def _transfer_array(self, keys: Any, x: Any) -> jax.Array:
         if isinstance(x, jax.Array):
-            return sharding.put_on_mesh(self._mesh, x)
-        return sharding.replicate_host_array(self._mesh, _cast_leaf(keys, x))
+            return sharding.put_on_mesh(self.mesh, x)
+        return sharding.replicate_host_array(self.mesh, _cast_leaf(keys, x))
 
     def _transfer_samples(self, indices: np.ndarray) -> Tree:
         """Gather `x[indices]`. Each process reads only the samples that its devices hold."""
 
         def transfer_leaf(keys: Any, x: np.ndarray) -> jax.Array:
-            if self._mesh is None:
+            if self.mesh is None:
                 return jax.device_put(_cast_leaf(keys, x[indices]))
             shape = indices.shape + x.shape[1:]
             return jax.make_array_from_callback(
                 shape,
-                sharding.get_batch_sharding(self._mesh, shape, indices.ndim - 1),
+                sharding.get_batch_sharding(self.mesh, shape, indices.ndim - 1),
                 lambda shard: _cast_leaf(keys, x[indices[(shard or ())[: indices.ndim]]]),
             )
 
@@ -155,7 +151,7 @@ class ArraySource(BatchSource):
 
 
 def _convert_leaf(keys: Any, leaf: Any) -> Any:
-    name = format_leaf_name(keys)
+    name = conversion.format_leaf_name(keys)
     array = leaf if isinstance(leaf, jax.Array) else conversion.convert_to_numpy(name, leaf)
     if array.ndim == 0:
         raise ValueError(
@@ -168,7 +164,7 @@ def _convert_leaf(keys: Any, leaf: Any) -> Any:
 
 
 def _cast_leaf(keys: Any, x: np.ndarray) -> np.ndarray:
-    return conversion.cast_to_device_dtype(format_leaf_name(keys), x)
+    return conversion.cast_to_device_dtype(conversion.format_leaf_name(keys), x)
 
 
 def _get_common_length(arrays: Tree) -> int:

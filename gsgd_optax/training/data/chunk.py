@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+from jax.sharding import Mesh
 
 from gsgd_optax.core.trees import Tree
-
-UNKNOWN_EPOCH_LENGTH = 2**31 - 1
 
 
 class Position(NamedTuple):
@@ -123,25 +122,41 @@ class BatchSource(abc.ABC):
 
     epoch_length: int | None = None
     settings: dict[str, Any]
+    mesh: Mesh | None
     max_capacity: int | None = None
     iterator: Iterator[Any] | None = None
     step_limit: int | None = None
-    _chunk: BatchChunk | None = None
+    # The loop reads one chunk ahead, so a run that diverged may be resumed in the previous one.
+    _chunks: tuple[BatchChunk, ...] = ()
+    _deferred_error: Exception | None = None
 
     def get_chunk(self, position: Position, preferred_count: int) -> BatchChunk | None:
         """Return a chunk that has the step at `position`, or None if the data is exhausted."""
-        chunk = self._chunk
-        if chunk is None or not chunk.start.step <= position.step < chunk.end_step:
-            self._chunk = self._read_chunk(position, preferred_count)
-        return self._chunk
-
-    def restart(self) -> None:
-        """Prepare to supply the batches again from step 0."""
-        self._chunk = None
+        if found := [x for x in self._chunks if x.start.step <= position.step < x.end_step]:
+            return found[0]
+        error, self._deferred_error = self._deferred_error, None
+        if error is not None:
+            raise error
+        self._chunks = self._chunks[-1:]
+        chunk = self._read_chunk(position, preferred_count)
+        self._chunks += (chunk,) if chunk else ()
+        return chunk
 
     def prefetch_chunk(self, position: Position, preferred_count: int) -> bool:
         """Start the transfer of the chunk at `position`. Return whether the data continues."""
-        return self.get_chunk(position, preferred_count) is not None
+        try:
+            return self.get_chunk(position, preferred_count) is not None
+        except Exception as error:  # The run may stop before it needs this chunk.
+            self._deferred_error = error
+            return True
+
+    def restart(self) -> None:
+        """Prepare to supply the batches again from step 0."""
+        self._chunks = ()
+
+    def get_placeholder_batches(self) -> DeviceBatches | None:
+        """If batch shapes may vary and steps run in a loop, return arrays of the first shape."""
+        return None
 
     def seek(self, position: Position, state: Any, exhausted_length: int = 0) -> Position:
         """Prepare to continue a run, and return the position at which it continues."""

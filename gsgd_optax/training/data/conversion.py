@@ -1,5 +1,6 @@
 """Conversion of user arrays to NumPy, with checks that no value is changed silently."""
 
+import functools
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from gsgd_optax.core import trees
 
 # A float64 column whose relative span is below this is a constant plus rounding error.
 _ROUNDING_ERROR_SPAN = 1e-13
@@ -17,6 +20,11 @@ def is_instance_of(value: Any, module_name: str, class_name: str) -> bool:
     """`isinstance` for a class of an optional library, without importing that library."""
     module = sys.modules.get(module_name)
     return module is not None and isinstance(value, getattr(module, class_name))
+
+
+@functools.lru_cache(maxsize=1024)  # A stream may need the names for each batch.
+def format_leaf_name(keys: jax.tree_util.KeyPath) -> str:
+    return f"data at {trees.format_path(trees.get_path(keys))}"
 
 
 def is_frame(node: Any) -> bool:
@@ -96,11 +104,11 @@ def check_resolution(name: str, array: np.ndarray) -> None:
         if not np.any((span <= 2 * resolution) & (magnitude > 0)):
             return
         span, magnitude, _ = measure_columns(array)
-        is_lost = (span > _ROUNDING_ERROR_SPAN * magnitude) & (
+        becomes_constant = (span > _ROUNDING_ERROR_SPAN * magnitude) & (
             (span < np.spacing(magnitude.astype(dtype))) & (magnitude > np.finfo(dtype).tiny)
         )
-    if np.any(is_lost):
-        column = tuple(np.argwhere(np.atleast_1d(is_lost))[0].tolist())[: array.ndim - 1]
+    if np.any(becomes_constant):
+        column = tuple(np.argwhere(np.atleast_1d(becomes_constant))[0].tolist())[: array.ndim - 1]
         raise ValueError(
             f"{name}{f', column {list(column)},' if column else ''} spans {span[column]:.3g} near "
             f"{magnitude[column]:.3g}, which is below the resolution of {dtype}, so it would "

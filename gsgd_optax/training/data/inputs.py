@@ -15,6 +15,7 @@ from gsgd_optax.core.validation import check_count
 from gsgd_optax.training.data.array_source import ArraySource
 from gsgd_optax.training.data.chunk import BatchSource
 from gsgd_optax.training.data.conversion import expand_columns, is_frame, is_instance_of
+from gsgd_optax.training.data.step_reader import StepReader
 from gsgd_optax.training.data.stream_source import StreamSource
 
 # A shorter sequence of similar arrays is read as a pytree, such as [x, y, weights].
@@ -22,22 +23,19 @@ _MIN_ITEM_COUNT = 8
 
 
 def open_source(
-    trace_loss: Callable[[Tree], Any],
-    mesh: Mesh | None,
     data: Any,
     batch_size: int | None,
     accumulation_steps: int,
     shuffle: bool,
     seed: int,
+    trace_loss: Callable[[Tree], Any],
+    mesh: Mesh | None = None,
     live_source: BatchSource | None = None,
 ) -> BatchSource:
     """Return the source for `data`, which is `live_source` if that has been reading it.
 
     `trace_loss(batch_type)` tells how to read a DataFrame.
     """
-    settings = {"seed": seed, "accumulation_steps": accumulation_steps}
-    if live_source and live_source.iterator is data and live_source.settings == settings:
-        return live_source
     check_count(0, seed=seed)
     if seed >= 2**32:
         raise ValueError(f"seed must be below 2**32, got {seed}")
@@ -47,17 +45,19 @@ def open_source(
         batch_size = int(batch_size)
     accumulation_steps, shuffle, seed = int(accumulation_steps), bool(shuffle), int(seed)
 
+    settings = {"seed": seed, "accumulation_steps": accumulation_steps}
+    if live_source and live_source.iterator is data and live_source.settings == settings:
+        live_source.mesh = mesh
+        return live_source
     if _is_hugging_face_dataset(data) and batch_size is not None:
         make_iterator = functools.partial(_iterate_samples, data, batch_size, shuffle, seed)
-        settings = {"batch_size": batch_size, "seed": seed, "shuffle": shuffle}
-        return StreamSource(make_iterator, None, accumulation_steps, settings, mesh)
+        settings |= {"batch_size": batch_size, "shuffle": shuffle}
+        return StreamSource(StepReader(make_iterator, accumulation_steps), settings, mesh)
     if _is_stream(data, batch_size):
+        reader = StepReader(functools.partial(_iterate_batches, data), accumulation_steps)
         iterator = data if isinstance(data, Iterator) else None
-        make_iterator = functools.partial(_iterate_batches, data)
         samples = getattr(getattr(data, "dataset", None), "tensors", None)  # Of a TensorDataset.
-        return StreamSource(
-            make_iterator, iterator, accumulation_steps, {"seed": seed}, mesh, samples
-        )
+        return StreamSource(reader, settings, mesh, iterator, samples)
 
     def open_arrays(splits_frames: bool) -> ArraySource:
         arrays = jax.tree.map(functools.partial(_expand_dataset, splits_frames), data)
