@@ -1,9 +1,10 @@
 """What happens between steps: rows of the history, evaluation, stopping and the progress bar."""
 
+import contextlib
 import dataclasses
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,11 +12,12 @@ import numpy as np
 from tqdm import tqdm
 
 from gsgd_optax.training import sharding
+from gsgd_optax.training.data.chunk import Position
 from gsgd_optax.training.history import Columns
-from gsgd_optax.training.loop import Event
+from gsgd_optax.training.loop import Callback, Event
 from gsgd_optax.training.model import Variables
 from gsgd_optax.training.run_state import BestEvaluation, RunState
-from gsgd_optax.training.schedule import Interval, Schedule
+from gsgd_optax.training.schedule import Schedule
 from gsgd_optax.training.train_step import TrainStep, has_converged
 
 
@@ -142,7 +144,13 @@ def make_progress_bar(progress: bool | None, total: int, initial: int, unit: str
     return tqdm(total=total, initial=initial, unit=unit, disable=not progress)
 
 
-def update_progress_bar(bar: Any, length: Interval, event: Event) -> None:
-    if event.has_advanced and not bar.disable:
-        bar.set_postfix(loss=event.run.last_loss, refresh=False)
-        bar.update(length.get_progress(event.run.position) - bar.n)
+@contextlib.contextmanager
+def show_progress(progress: bool | None, schedule: Schedule, start: Position) -> Iterator[Callback]:
+    def update_bar(event: Event) -> None:
+        if event.has_advanced and not bar.disable:
+            bar.set_postfix(loss=event.run.last_loss, refresh=False)
+            bar.update(schedule.length.get_progress(event.run.position) - bar.n)
+
+    initial = schedule.length.get_progress(start)
+    with make_progress_bar(progress, schedule.length.count, initial, schedule.unit) as bar:
+        yield update_bar

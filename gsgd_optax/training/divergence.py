@@ -58,7 +58,7 @@ class DivergenceRule:
                 f"batch_weight returned a negative or non-finite number at step "
                 f"{start.step + index + 1}: return a count, such as mask.sum()."
             )
-        return make_divergence_error(start.advance(index, epoch_length), losses[index])
+        return make_divergence_error(start.advance_steps(index, epoch_length), losses[index])
 
     def find_diverged_runs(self, state: TrainState, epoch_losses: np.ndarray) -> np.ndarray:
         """Apply the rule to a whole epoch of parallel runs, which are on the first axis."""

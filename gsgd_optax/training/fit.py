@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from gsgd_optax.core.trees import Tree
 from gsgd_optax.core.validation import as_optimizer, check_count, check_nonnegative
 from gsgd_optax.training import probes, sharding, start
-from gsgd_optax.training.callbacks import Monitor, make_progress_bar, update_progress_bar
+from gsgd_optax.training.callbacks import Monitor, show_progress
 from gsgd_optax.training.data.chunk import BatchSource
 from gsgd_optax.training.data.inputs import open_source
 from gsgd_optax.training.divergence import DivergenceRule
@@ -160,7 +160,7 @@ def fit(
         )
         source.step_limit = steps
         _check_tolerances(tol, grad_tol, source, schedule)
-        objective = trace_loss(source.get_batch_type())
+        objective, run = start.init_run(trace_loss, source, variables, optimizer, opt_state)
 
         checkpointer = None
         if checkpoint_dir is not None:
@@ -170,7 +170,6 @@ def fit(
                 checkpoint_dir, schedule, objective, source, optimizer, allow_changes, signals
             )
             stack.enter_context(checkpointer.open_directory())
-        run = RunState(start.init_train_state(objective, variables, optimizer, opt_state))
         if resume or (checkpointer and checkpointer.has_checkpoints()):
             state_type = sharding.get_array_types(run.train_state)
             del run  # Frees its memory for the state that replaces it.
@@ -197,17 +196,11 @@ def fit(
         loop = TrainingLoop(run, source, step, schedule, intervals, rule, signals)
         evaluation = eval_fn, best_metric, best_mode, early_stopping_rounds
         monitor = Monitor(step, schedule, run.position.step, callbacks, *evaluation, tol)
-        length = schedule.length
-        bar = stack.enter_context(
-            make_progress_bar(
-                progress, length.count, length.get_progress(run.position), schedule.unit
-            )
-        )
-        show_progress = functools.partial(update_progress_bar, bar, length)
+        progress_bar = stack.enter_context(show_progress(progress, schedule, run.position))
         get_result = functools.partial(make_result, model, source, run)
         with signals.install_handlers():
             try:
-                event = loop.run_until_stopped([monitor, checkpointer, show_progress])
+                event = loop.run_until_stopped([monitor, checkpointer, progress_bar])
                 return get_result(event.final_run or run, str(event.stop_reason))
             except BaseException as error:
                 _attach_result(error, loop, get_result, checkpointer)

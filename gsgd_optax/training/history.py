@@ -71,7 +71,7 @@ class History:
                 )
             buffer[self.row_count - len(values) : self.row_count] = values
 
-    def truncate(self, row_count: int) -> None:
+    def truncate_rows(self, row_count: int) -> None:
         for buffer in self._buffers.values():
             buffer[row_count:] = np.nan
         self.row_count, self.totals = row_count, {}

@@ -1,9 +1,26 @@
 """`load_params`: the weights of a checkpoint, without the code that trained them."""
 
 import os
-from typing import Any
+import sys
+from typing import TYPE_CHECKING, Any
 
+import jax
+import numpy as np
+
+from gsgd_optax.core import trees
 from gsgd_optax.core.trees import Tree
+from gsgd_optax.training import modes
+from gsgd_optax.training.array_names import nest_arrays, parse_path
+from gsgd_optax.training.data.conversion import is_instance_of
+from gsgd_optax.wrappers.accessors import eval_params
+
+if TYPE_CHECKING:
+    from gsgd_optax.training.checkpoints.reading import Checkpoint
+
+# For the trained weights, and for an NNX model's other variables: the prefixes of their names.
+_TRAINED_PREFIXES = "params", "model_state[0]"
+_EVAL_PREFIXES = "eval_params", "eval_model_state[0]"
+_BEST_PREFIXES = "best.weights", "best.mutable[0]"
 
 
 def load_params(
@@ -37,6 +54,59 @@ def load_params(
         1.0
         >>> directory.cleanup()
     """
-    from gsgd_optax.training.checkpoints import export
+    from gsgd_optax.training.checkpoints.reading import read_without_lock
 
-    return export.load_params(directory, like, best, optimizer)
+    if is_instance_of(like, "flax.nnx", "Module"):
+        nnx = sys.modules["flax.nnx"]
+        graph, state = nnx.split(like)
+        state = load_params(directory, state, best=best, optimizer=optimizer)
+        return modes.enter_evaluation_mode(nnx.merge(graph, state, copy=True))
+    params = read_without_lock(directory, lambda x: _read_params(x, like, best, optimizer))
+    return modes.enter_evaluation_mode(params)
+
+
+def _read_params(checkpoint: "Checkpoint", like: Tree, best: bool, optimizer: Any) -> Tree:
+    metadata = checkpoint.metadata
+    if best and not (metadata["best"] or metadata.get("is_best")):
+        raise ValueError(f"{checkpoint.path} has no best_params: train with best_metric.")
+    if not (best or checkpoint.is_current or optimizer):
+        raise ValueError(
+            f"{checkpoint.path} has format {metadata['gsgd_optax_format']}, which stores only the "
+            "weights that training continues from: pass the run's optimizer as optimizer=."
+        )
+    prefixes = _BEST_PREFIXES if best and not metadata.get("is_best") else _EVAL_PREFIXES
+    templates, stored_names = trees.index_by_path(like), set(metadata["arrays"])
+    default_sharding = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    paths, targets = {}, {}
+    for trained_prefix, prefix in zip(_TRAINED_PREFIXES, prefixes, strict=True):
+        for name, x in checkpoint.list_types(trained_prefix).items():
+            suffix = name.removeprefix(trained_prefix)
+            name = prefix + suffix if prefix + suffix in stored_names else name
+            paths[name] = parse_path(suffix.removesuffix(".value"))
+            template = x if like is None else templates.get(tuple(map(str, paths[name])))
+            if template is None or np.shape(template) != x.shape:
+                found = "no such leaf" if template is None else f"shape {np.shape(template)}"
+                raise ValueError(
+                    f"The checkpoint has params{suffix} of shape {x.shape}, and like has {found}: "
+                    "pass the model that was trained."
+                )
+            sharding = getattr(template, "sharding", None) or default_sharding
+            targets[name] = jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    arrays = checkpoint.read_arrays(targets)
+
+    def build_tree(arrays: dict[str, Any], fallback: Any) -> Tree:
+        """Return `like` with `arrays`, and with `fallback(leaf)` at each other leaf."""
+        if like is None:
+            return nest_arrays({paths[name]: x for name, x in arrays.items()})
+        values = {tuple(map(str, paths[name])): x for name, x in arrays.items()}
+        return jax.tree.map_with_path(lambda k, x: values.get(trees.get_path(k), fallback(x)), like)
+
+    params = build_tree(arrays, lambda x: x)
+    if not (best or checkpoint.is_current):
+        trained = {name: x for name, x in arrays.items() if name.startswith("params")}
+        opt_state = checkpoint.import_optimizer_state(
+            optimizer, build_tree(trained, lambda _: None)
+        )
+        params = eval_params(params, opt_state)
+    return params

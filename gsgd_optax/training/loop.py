@@ -128,7 +128,7 @@ class TrainingLoop:
             stop_reason = "diverged" if has_diverged else "interrupted"
             if self._epoch_start is not None:
                 run.train_state, run.position, row_count = self._epoch_start
-                run.history.truncate(row_count)
+                run.history.truncate_rows(row_count)
         final_run = run.copy()
         if not self._schedule.has_epoch_rows:
             final_run.history.close_row()
@@ -246,7 +246,7 @@ class TrainingLoop:
             # The state is that before the step whose gradient met grad_tol.
             is_unapplied = self._convergence == Convergence.GRAD_TOL
             count -= is_unapplied and not state.get_traits().rejects_nonfinite_steps
-        run.train_state, run.position = state, start.advance(count, epoch_length)
+        run.train_state, run.position = state, start.advance_steps(count, epoch_length)
         if count == 0:
             return
         metrics = {name: x[:count] for name, x in record.metrics.items()}

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.extend.core import subjaxprs
 from jax.sharding import Mesh
 
@@ -63,16 +64,16 @@ class Objective:
             )
         return output
 
-    def match_mutable_type(self, mutable: Tree) -> Tree:
+    def match_mutable_type(self, variables: Variables) -> Variables:
         """Cast the initial model state to the dtypes in which the loss returns it."""
-        returned = self.output_type.mutable
+        mutable, returned = variables.mutable, self.output_type.mutable
         differences = trees.describe_differences(*map(trees.get_shapes, (mutable, returned)))
         if differences or trees.flatten(mutable)[1] != trees.flatten(returned)[1]:
             raise ValueError(
                 "loss_fn must keep the structure and shapes of model_state and of the model's "
                 f"variables. Passed against returned: {differences or 'another container type'}."
             )
-        return jax.tree.map(_cast_like, mutable, returned)
+        return variables._replace(mutable=jax.tree.map(cast_like, mutable, returned))
 
     def _trace_batch(
         self, with_grads: bool, variables: Variables, frozen: Any, batch: Tree, key: Any
@@ -89,7 +90,7 @@ class Objective:
         if with_grads:
             output, grads = jax.value_and_grad(compute_loss, has_aux=True)(variables.weights)
             # JAX's gradient of a real loss is the conjugate of the direction of ascent.
-            grads = jax.tree.map(lambda g: g.conj() if jnp.iscomplexobj(g) else g, grads)
+            grads = optax.tree.conj(grads)
         else:  # An optimizer may differentiate this loss, and must get no NaN from weight 0.
             constants = jax.lax.stop_gradient(variables.weights)
             output = compute_loss(jax.tree.map(select_if_weighted, variables.weights, constants))
@@ -114,7 +115,7 @@ class Objective:
             output = self.compute_output(current, part_key, microbatch, with_grads)
             share = jnp.where(output.weight > 0, output.weight / total_weight, 0)
             totals = jax.tree.map(
-                lambda total, x: total + _cast_like(share, total) * _cast_like(x, total),
+                lambda total, x: total + cast_like(share, total) * cast_like(x, total),
                 totals,
                 (output.loss, output.metrics, output.grads),
             )
@@ -129,12 +130,12 @@ class Objective:
         for group in batch.groups:
             carry = jax.lax.scan(add_microbatch, carry, group, unroll=self.avoids_loops or 1)[0]
         mutable, (loss, metrics, grads), _ = carry
-        grads = jax.tree.map(_cast_like, grads, variables.weights) if with_grads else None
+        grads = jax.tree.map(cast_like, grads, variables.weights) if with_grads else None
         return ModelOutput(mutable, total_weight, loss, metrics, grads)
 
 
-def _cast_like(x: Any, other: Any) -> Any:
-    return x if x.dtype == other.dtype else x.astype(other.dtype)
+def cast_like(x: Any, other: Any) -> Any:
+    return x if trees.is_key(other) else trees.cast(x, other.dtype)
 
 
 def _has_convolution(jaxpr: Any) -> bool:

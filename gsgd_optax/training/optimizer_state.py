@@ -8,11 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import Mesh
 
 from gsgd_optax.core import trees
 from gsgd_optax.core.trees import Tree
 from gsgd_optax.precision.master_weights import MasterWeightsState, master_weights
-from gsgd_optax.training import parameters
+from gsgd_optax.training import parameters, sharding
 from gsgd_optax.wrappers.accessors import eval_params, get_learning_rate
 from gsgd_optax.wrappers.convergence import rejects_nonfinite_steps
 from gsgd_optax.wrappers.state_tree import find_unique_state, iterate_states
@@ -124,11 +125,11 @@ def _find_frozen_paths(optimizer: Any, weights: Tree) -> set[trees.Path]:
     return {path for path, variable in outputs if id(variable) not in dependent}
 
 
-def adopt_state(opt_state: Any, initial: Any, name: str = "opt_state") -> Any:
-    """Return the arrays of a user's `opt_state` in the structure of `initial`."""
+def adopt_state(opt_state: Any, initial: Any, mesh: Mesh | None, name: str = "opt_state") -> Any:
+    """Return the arrays of a user's `opt_state` with the structure and sharding of `initial`."""
     is_wrapped = isinstance(initial, MasterWeightsState)
     if is_wrapped and not isinstance(opt_state, MasterWeightsState):
-        return initial._replace(inner_state=adopt_state(opt_state, initial.inner_state, name))
+        return initial._replace(inner_state=adopt_state(opt_state, initial.inner_state, mesh, name))
     passed, expected = trees.index_by_path(opt_state), trees.index_by_path(initial)
     if is_wrapped:  # The remainders of frozen leaves are not needed.
         passed = {p: x for p, x in passed.items() if p in expected or p[0] != "remainder"}
@@ -150,7 +151,7 @@ def adopt_state(opt_state: Any, initial: Any, name: str = "opt_state") -> Any:
         array = parameters.convert_to_device_array(name, passed[trees.get_path(keys)])
         return array if array.dtype == x.dtype else array.astype(x.dtype)
 
-    return jax.tree.map_with_path(adopt_leaf, initial)
+    return sharding.put_like(mesh, jax.tree.map_with_path(adopt_leaf, initial), initial)
 
 
 def find_learning_rate(opt_state: Any) -> jax.Array | None:

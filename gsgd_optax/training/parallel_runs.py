@@ -85,7 +85,7 @@ def train_parallel_runs(
             on_epoch()
 
     def run_epochs(run: RunState, step: TrainStep, count: int, callback: Callback | None) -> None:
-        source.restart()
+        source.restart_reading()
         signals = SignalHandler(handles_sigterm=False)
         loop = TrainingLoop(run, source, step, Schedule(count), [EACH_EPOCH], None, signals)
         loop.finite_only = rule.traits.tolerates_nonfinite_loss and step.optimizer is not None

@@ -1,12 +1,10 @@
-"""Everything that is needed to continue a run, the names of its arrays, and what must match."""
+"""Everything that is needed to continue a run, and what must match to do so."""
 
 import copy
 import dataclasses
 from typing import Any, NamedTuple
 
-import jax
-
-from gsgd_optax.core.trees import Tree
+from gsgd_optax.training.array_names import describe_arrays, name_state_arrays
 from gsgd_optax.training.data.chunk import BatchSource, Position
 from gsgd_optax.training.data.step_reader import IteratorState
 from gsgd_optax.training.history import History
@@ -47,25 +45,6 @@ class RunState:
     def copy(self) -> "RunState":
         """Return a run that can be changed independently. Device arrays are shared."""
         return dataclasses.replace(self, history=copy.deepcopy(self.history))
-
-
-def name_arrays(parts: dict[str, Tree]) -> dict[str, Any]:
-    """Return each leaf under the name that it has in a checkpoint."""
-    return {
-        part + jax.tree_util.keystr(keys): leaf
-        for part, tree in parts.items()
-        for keys, leaf in jax.tree.leaves_with_path(tree)
-    }
-
-
-def name_state_arrays(state: TrainState) -> dict[str, Any]:
-    """The order is that of `jax.tree.leaves(state)`."""
-    names = "params", "model_state", "opt_state", "multi_steps_loss", "eval_model_state"
-    return name_arrays(dict(zip(names, (*state.variables, *state[1:]), strict=True)))
-
-
-def describe_arrays(arrays: dict[str, Any]) -> dict[str, str]:
-    return {name: f"{x.dtype}{list(x.shape)}" for name, x in arrays.items()}
 
 
 def describe_settings(source: BatchSource, state: TrainState) -> dict[str, Any]:

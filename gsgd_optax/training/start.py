@@ -1,6 +1,7 @@
 """The state that a call of `fit` starts from: new, resumed, or restored from a checkpoint."""
 
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -22,20 +23,25 @@ if TYPE_CHECKING:
 _MIN_DONATED_BYTES = 2**10
 
 
-def init_train_state(
-    objective: Objective, variables: Variables, optimizer: Any, opt_state: Any
-) -> TrainState:
-    """Return the state before the first step, with the user's `opt_state` if there is one."""
-    mesh = objective.mesh
+def init_run(
+    trace_loss: Callable[[trees.Tree], Objective],
+    source: BatchSource,
+    variables: Variables,
+    optimizer: Any,
+    opt_state: Any,
+) -> tuple[Objective, RunState]:
+    """Return the traced loss and the run before its first step. `opt_state` is the user's."""
     init: Any = functools.partial(init_optimizer, optimizer)
-    if mesh is None:  # Only outside jit does every state take the sharding of the weights.
+    if source.mesh is None:  # Only outside jit does every state take the sharding of the weights.
         init = CompiledFunction("init_optimizer", init)
-    variables = variables._replace(mutable=objective.match_mutable_type(variables.mutable))
-    state = TrainState(variables, *sharding.put_on_mesh(mesh, init(variables.weights)))
+    state = TrainState(variables, *sharding.put_on_mesh(source.mesh, init(variables.weights)))
+    state.get_traits()  # An invalid optimizer raises before loss_fn is traced.
     if opt_state is not None:
-        adopted = optimizer_state.adopt_state(opt_state, state.opt_state)
-        state = state._replace(opt_state=sharding.put_like(mesh, adopted, state.opt_state))
-    return state.reset_eval_mutable()
+        adopted = optimizer_state.adopt_state(opt_state, state.opt_state, source.mesh)
+        state = state._replace(opt_state=adopted)
+    objective = trace_loss(source.get_batch_type())
+    state = state._replace(variables=objective.match_mutable_type(variables))
+    return objective, RunState(state.reset_eval_mutable())
 
 
 def continue_run(

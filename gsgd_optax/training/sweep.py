@@ -115,7 +115,7 @@ def sweep(
         )
     batch_type = source.get_batch_type()
     objective = trace_loss(batch_type)
-    variables = variables._replace(mutable=objective.match_mutable_type(variables.mutable))
+    variables = objective.match_mutable_type(variables)
     if accumulation_steps > 1:
         probes.check_mean_of_parts(objective, source, variables)
 

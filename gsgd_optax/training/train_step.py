@@ -14,7 +14,7 @@ from gsgd_optax.core import trees
 from gsgd_optax.core.trees import Tree
 from gsgd_optax.training import optimizer_state
 from gsgd_optax.training.model import Metrics, Variables
-from gsgd_optax.training.objective import ModelOutput, Objective
+from gsgd_optax.training.objective import ModelOutput, Objective, cast_like
 from gsgd_optax.wrappers.accessors import eval_params
 from gsgd_optax.wrappers.convergence import compute_projected_gradient_norm
 
@@ -170,7 +170,7 @@ class TrainStep:
             mean_loss = jnp.where(is_skipped, mean_loss, loss)
         variables = Variables(optax.apply_updates(weights, updates), output.mutable)
         new_state = TrainState(variables, opt_state, mean_loss, output.eval_mutable)
-        new_state = jax.tree.map(_match_dtype, new_state, state)
+        new_state = jax.tree.map(cast_like, new_state, state)
         if self.objective.model.batch_weight is None:
             return new_state
         return _select_state(output.weight > 0, new_state, state)
@@ -183,7 +183,3 @@ def _select_state(condition: Any, first: TrainState, second: TrainState) -> Trai
 def _compute_norm(grads: Tree) -> jax.Array:
     squares = [jnp.sum(trees.abs_sq(g)) for g in jax.tree.leaves(trees.get_weights(grads))]
     return jnp.sqrt(sum(square.astype(float) for square in squares))
-
-
-def _match_dtype(new: Any, old: jax.Array) -> jax.Array:
-    return new if trees.is_key(old) else trees.cast(new, old.dtype)

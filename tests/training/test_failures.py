@@ -9,8 +9,11 @@ import optax
 import pytest
 
 import gsgd_optax as gx
+from gsgd_optax.training.data import stream_source
 from gsgd_optax.training.dispatch import Dispatcher
 from tests.training.support import (
+    LEARNING_RATE,
+    MOMENTUM,
     OPTIMIZER,
     X,
     Y,
@@ -113,6 +116,35 @@ def test_a_failing_source_raises_after_all_its_batches_are_used(any_model_size):
         fit(generate_batches(), steps=99)
     assert_matches_reference(caught.value.result, BATCHES)
     assert caught.value.result.stop_reason == "error"
+
+
+@pytest.mark.parametrize("accumulation_steps", [1, 2])
+def test_ctrl_c_during_a_read_loses_no_batch_of_an_iterator(accumulation_steps):
+    def get_batch(index):
+        if index is None:
+            raise KeyboardInterrupt
+        return BATCHES[index]
+
+    iterator = map(get_batch, [0, 1, 2, 3, 4, 0, 1, None, 2, 3, 4])
+    options = {"epochs": 1, "accumulation_steps": accumulation_steps}
+    with pytest.raises(KeyboardInterrupt) as caught:
+        fit(iterator, **options)
+    result = fit(iterator, resume=caught.value.result, **options)
+    assert_same_run(result, fit(iter(BATCHES * 2), **options))
+
+
+def test_an_iterator_resumes_at_the_step_that_diverged(monkeypatch):
+    """The loop has then read the next chunk, and the run must not continue after that one."""
+    monkeypatch.setattr(stream_source, "_MAX_CHUNK_STEP_COUNT", 2)
+    iterator = iter(BATCHES * 2)
+    diverging, constant = (
+        optax.sgd(lambda k, rate=rate: jnp.where(k < 2, LEARNING_RATE, rate), MOMENTUM)
+        for rate in jnp.array([np.inf, LEARNING_RATE])
+    )
+    with pytest.raises(gx.DivergenceError, match="at step 3") as caught:
+        fit(iterator, optimizer=diverging, steps=10)
+    result = fit(iterator, optimizer=constant, steps=10, resume=caught.value.result)
+    assert_matches_reference(result, BATCHES * 2)
 
 
 def test_a_rejected_nonfinite_trial_is_not_divergence():

@@ -97,15 +97,15 @@ def test_multi_steps_passes_the_mean_loss_of_the_accumulated_batches():
 def test_resume_continues_exactly_and_leaves_its_inputs_valid(any_model_size):
     evaluated = []
 
-    def evaluate(params):
+    def record_and_evaluate(params):
         evaluated.append(params)
         return {"loss": compute_loss(params, DATA)}
 
     params = jax.tree.map(jnp.asarray, PARAMS)
     options = {"params": params, "optimizer": gx.nesterov(0.02), "batch_size": 10}
-    whole, part = (fit(epochs=epochs, eval_fn=evaluate, **options) for epochs in (5, 2))
+    whole, part = (fit(epochs=epochs, eval_fn=record_and_evaluate, **options) for epochs in (5, 2))
     for _ in range(2):
-        assert_same_run(fit(epochs=5, eval_fn=evaluate, resume=part, **options), whole)
+        assert_same_run(fit(epochs=5, eval_fn=record_and_evaluate, resume=part, **options), whole)
     chex.assert_trees_all_equal((evaluated[1], evaluated[4]), (part.params, whole.params))
     with pytest.raises(ValueError, match=r"resume does not match.*seed=0 stored, seed=1 passed"):
         fit(epochs=5, resume=part, seed=1, **options)

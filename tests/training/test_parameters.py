@@ -19,6 +19,7 @@ from tests.training.support import (
     assert_same_run,
     compute_loss,
     fit,
+    record_compilations,
 )
 
 
@@ -46,6 +47,19 @@ def test_frozen_leaves_get_no_gradient_state_or_copy(trainable, any_model_size):
     assert result.params["base"] is params["base"]
     assert count_values(result.opt_state) == 5
     assert_close(result.params["head"], fit(epochs=3).params)
+
+
+def test_frozen_values_are_not_compiled_into_the_step(caplog):
+    def compute_distance(params, _):
+        return jax.jit(lambda w: jnp.sum((w - params["target"]) ** 2) / 2)(params["w"])
+
+    options = {"optimizer": optax.sgd(1.0), "trainable": {"w": True, "target": False}, "epochs": 1}
+    for value in (1.0, 2.0):
+        params = {"w": np.zeros(3), "target": np.full(3, value)}
+        with record_compilations(caplog) as names:
+            result = fit(loss_fn=compute_distance, params=params, **options)
+        assert_close(result.params["w"], params["target"])
+    assert not names
 
 
 def test_an_nnx_filter_trains_only_the_adapter():

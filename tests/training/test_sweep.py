@@ -32,8 +32,8 @@ def test_each_point_equals_its_own_fit_and_can_be_resumed():
 
 def test_a_stream_equals_its_arrays():
     options = {"make_optimizer": optax.sgd, "grid": {"learning_rate": [0.01, 0.1]}, "epochs": 2}
-    streamed = gx.sweep(compute_loss, PARAMS, make_batches(10), **options)
-    expected = fit(make_batches(10), optimizer=optax.sgd(0.1), epochs=2)
+    streamed = gx.sweep(compute_loss, PARAMS, make_batches(), **options)
+    expected = fit(make_batches(), optimizer=optax.sgd(0.1), epochs=2)
     assert_close(streamed.best.params, expected.params)
     assert_close(streamed.losses[1], compute_loss(expected.params, DATA))
     with pytest.raises(TypeError, match="can be read only once"):

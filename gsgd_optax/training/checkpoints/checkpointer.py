@@ -11,10 +11,12 @@ import numpy as np
 
 from gsgd_optax.core import trees
 from gsgd_optax.training import optimizer_state, run_state, sharding
+from gsgd_optax.training.array_names import describe_arrays, name_arrays, name_state_arrays
 from gsgd_optax.training.checkpoints import earlier_formats, iterator_state, reading
 from gsgd_optax.training.checkpoints.history_log import HistoryLog
 from gsgd_optax.training.checkpoints.identity import RunIdentity
 from gsgd_optax.training.checkpoints.storage import StepStore
+from gsgd_optax.training.data.checksum import compute_checksum
 from gsgd_optax.training.data.chunk import BatchSource, Position
 from gsgd_optax.training.loop import Event
 from gsgd_optax.training.objective import Objective
@@ -79,10 +81,10 @@ class Checkpointer:
             return
         self.wait_until_saved()
         self._saved_step = step
-        arrays = run_state.name_state_arrays(state) | self._identity.stored_batch
-        arrays |= run_state.name_arrays({"best": run.best and run.best.variables})
+        arrays = name_state_arrays(state) | self._identity.stored_batch
+        arrays |= name_arrays({"best": run.best and run.best.variables})
         if state.get_traits().has_eval_point:
-            arrays |= run_state.name_arrays({"eval_params": state.get_eval_variables().weights})
+            arrays |= name_arrays({"eval_params": state.get_eval_variables().weights})
         metadata = {
             "gsgd_optax_format": reading.FORMAT_VERSION,
             "settings": run_state.describe_settings(self._source, state),
@@ -112,7 +114,7 @@ class Checkpointer:
                 self._store.start_save(step, leaves)
             metadata["fingerprints"] = self._identity.fingerprints | {"loss": float(loss)}
             metadata["history"] = self._log.write_rows({n: x.tolist() for n, x in rows.items()})
-            metadata["checksums"] = list(map(reading.compute_array_checksum, leaves))
+            metadata["checksums"] = [compute_checksum(x, None) for x in leaves]
             self._store.finish_save(step, metadata)
 
         self._pending_save = self._writer.submit(write_checkpoint)
@@ -145,8 +147,8 @@ class Checkpointer:
         run.exhausted_length = metadata["exhausted_length"]
         run.iterator_state = iterator_state.decode_state(metadata["iterator_state"])
         if metadata["best"]:
-            arrays = checkpoint.read_arrays(run_state.name_arrays({"best": state_type.variables}))
-            variables = trees.flatten(state_type.variables)[1].unflatten(arrays.values())
+            targets = name_arrays({"best": state_type.variables})
+            variables = checkpoint.read_tree(targets, state_type.variables)
             run.best = BestEvaluation._make([*metadata["best"], variables])
         self._saved_step = run.position.step
         # A stored state restores an iterator's seed too.
@@ -166,22 +168,20 @@ class Checkpointer:
             f"Checkpoint mismatch in {self._store.directory}",
             "choose another checkpoint_dir",
         )
-        stored, passed = (
-            {name: x for name, x in settings.items() if name.startswith("opt_state")}
-            for settings in (stored, passed)
-        )
-        has_same_layout = stored == passed
-        read_type = state_type._replace(
-            opt_state=state_type.opt_state if has_same_layout else None,
-            eval_mutable=state_type.eval_mutable if checkpoint.is_current else None,
-        )
-        arrays = checkpoint.read_arrays(run_state.name_state_arrays(read_type))
-        state: TrainState = trees.flatten(read_type)[1].unflatten(arrays.values())
+        if checkpoint.is_current:
+            return checkpoint.read_tree(name_state_arrays(state_type), state_type)
+        return self._migrate_train_state(checkpoint, state_type._replace(eval_mutable=None))
+
+    def _migrate_train_state(
+        self, checkpoint: reading.Checkpoint, state_type: TrainState
+    ) -> TrainState:
+        """Read format 1 or 2, and convert the optimizer's state unless its layout is the same."""
+        expected = describe_arrays(name_arrays({"opt_state": state_type.opt_state}))
+        has_same_layout = describe_arrays(checkpoint.list_types("opt_state")) == expected
+        read_type = state_type if has_same_layout else state_type._replace(opt_state=None)
+        state = checkpoint.read_tree(name_state_arrays(read_type), read_type)
         if not has_same_layout:
             imported = checkpoint.import_optimizer_state(self._optimizer, state.variables.weights)
-            opt_type = state_type.opt_state
-            adopted = optimizer_state.adopt_state(imported, opt_type, "The stored state")
-            state = state._replace(
-                opt_state=sharding.put_like(self._source.mesh, adopted, opt_type)
-            )
-        return state if checkpoint.is_current else state.reset_eval_mutable()
+            arguments = imported, state_type.opt_state, self._source.mesh, "The stored state"
+            state = state._replace(opt_state=optimizer_state.adopt_state(*arguments))
+        return state.reset_eval_mutable()

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gsgd_optax.core import trees
 from gsgd_optax.core.trees import Tree
 from gsgd_optax.precision.master_weights import master_weights
-from gsgd_optax.training import optimizer_state, probes, run_state, sharding
-from gsgd_optax.training.checkpoints.reading import Checkpoint, logger, parse_type
+from gsgd_optax.training import optimizer_state, probes, sharding
+from gsgd_optax.training.array_names import describe_arrays, name_arrays, parse_type
+from gsgd_optax.training.checkpoints.reading import Checkpoint, logger
 from gsgd_optax.training.compilation import CompiledFunction
 from gsgd_optax.training.data.checksum import compute_checksum
 from gsgd_optax.training.data.chunk import BatchSource
@@ -56,13 +56,13 @@ class RunIdentity:
         self._tolerated_changes: list[str] = []
         (self._batch,) = source.get_first_batches(1)
         is_small = sharding.count_bytes(self._batch) <= _MAX_STORED_BATCH_BYTES
-        self.stored_batch = run_state.name_arrays({"batch": self._batch}) if is_small else {}
+        self.stored_batch = name_arrays({"batch": self._batch}) if is_small else {}
         self.fingerprints: dict[str, Any] = {
             "data": source.compute_checksum(),
             "frozen_params": compute_checksum(objective.model.frozen),
             "optimizer": _hash_optimizer(optimizer, objective.variables_type.weights),
             "batch": compute_checksum(self._batch),
-            "batch_types": run_state.describe_arrays(self.stored_batch),
+            "batch_types": describe_arrays(self.stored_batch),
             "libraries": _describe_libraries(),
             "devices": [jax.default_backend(), source.mesh and source.mesh.size],
         }
@@ -117,11 +117,11 @@ class RunIdentity:
         if any(stored[name] != passed[name] for name in ("batch", "batch_types")):
             if not stored["batch_types"]:
                 return True
-            if stored["batch_types"].keys() != run_state.name_arrays({"batch": batch}).keys():
+            if stored["batch_types"].keys() != name_arrays({"batch": batch}).keys():
                 return False
             replicated = sharding.replicate_host_array(self._source.mesh, np.zeros(0)).sharding
             types = {name: parse_type(x, replicated) for name, x in stored["batch_types"].items()}
-            batch = trees.flatten(batch)[1].unflatten(checkpoint.read_arrays(types).values())
+            batch = checkpoint.read_tree(types, batch)
         # Other kernels round differently, which 16-bit arithmetic amplifies.
         is_exact = all(stored[name] == passed[name] for name in ("libraries", "devices"))
         tolerance = 1e-4 if is_exact and jax.default_backend() == "cpu" else 1e-2

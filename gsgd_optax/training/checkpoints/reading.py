@@ -1,32 +1,29 @@
 """Finding the latest intact checkpoint of any format, and reading its arrays by name."""
 
-import ast
 import contextlib
 import functools
 import logging
-import re
-import zlib
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from gsgd_optax.core.trees import Tree, is_key
 from gsgd_optax.extras import needs_extra
 from gsgd_optax.precision.master_weights import master_weights
 from gsgd_optax.state_import import import_state
+from gsgd_optax.training.array_names import nest_arrays, parse_path, parse_type
 from gsgd_optax.training.checkpoints import earlier_formats
 from gsgd_optax.training.checkpoints.storage import CorruptCheckpointError, StepStore
+from gsgd_optax.training.data.checksum import compute_checksum
 
 with needs_extra("checkpoint"):
     import orbax.checkpoint as ocp
     import tensorstore
 
 FORMAT_VERSION = 3
-_KEY_PATTERN = re.compile(r"""\.(\w+)|\[('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\]|\[([^\]]*)\]""")
-_KEY_IMPLEMENTATIONS = {"key<fry>": "threefry2x32", "key<rbg>": "rbg", "key<urbg>": "unsafe_rbg"}
 
 logger = logging.getLogger("gsgd_optax")
 
@@ -44,9 +41,9 @@ class Checkpoint(NamedTuple):
 
     def read_arrays(self, targets: dict[str, Any]) -> dict[str, Any]:
         """Each target is a `jax.ShapeDtypeStruct`. Without a sharding, it is read into the host."""
-        keys = {name: str(index) for index, name in enumerate(self.metadata["arrays"])}
+        indices = {name: index for index, name in enumerate(self.metadata["arrays"])}
         restore_args = {
-            keys[name]: ocp.ArrayRestoreArgs(sharding=x.sharding)
+            str(indices[name]): ocp.ArrayRestoreArgs(sharding=x.sharding)
             if x.sharding
             else ocp.RestoreArgs(restore_type=np.ndarray)
             for name, x in targets.items()
@@ -58,23 +55,28 @@ class Checkpoint(NamedTuple):
         with contextlib.nullcontext() if self.is_verified else self._detect_corruption():
             path = ocp.utils.epath.Path(self.path)
             loaded = ocp.PyTreeCheckpointHandler().restore(path, args=args) if restore_args else {}
+        checksums = [] if self.is_verified else self.metadata.get("checksums", [])
 
         def convert_array(name: str, x: Any) -> Any:
             if not x.size:
                 return jax.device_put(np.zeros(x.shape, x.dtype), x.sharding)
-            array = loaded[keys[name]]
-            return (
-                jax.random.wrap_key_data(array, dtype=x.dtype)
-                if is_key(x) and x.sharding
-                else array
-            )
+            array = loaded[str(indices[name])]
+            is_checked = checksums and getattr(array, "is_fully_addressable", True)
+            if is_checked and compute_checksum(array, None) != checksums[indices[name]]:
+                raise CorruptCheckpointError(f"{self.path}: {name} does not match its checksum")
+            is_wrapped = is_key(x) and x.sharding
+            return jax.random.wrap_key_data(array, dtype=x.dtype) if is_wrapped else array
 
         return {name: convert_array(name, x) for name, x in targets.items()}
 
-    def list_types(self, prefix: str, sharding: Any = None) -> dict[str, jax.ShapeDtypeStruct]:
+    def read_tree(self, targets: dict[str, Any], like: Tree) -> Tree:
+        """Return the arrays of `targets` as the leaves of a tree with the structure of `like`."""
+        return jax.tree.unflatten(jax.tree.structure(like), self.read_arrays(targets).values())
+
+    def list_types(self, prefix: str) -> dict[str, jax.ShapeDtypeStruct]:
         """Return the types of the state's arrays whose names start with `prefix`."""
         settings = self.metadata["settings"].items()
-        return {name: parse_type(x, sharding) for name, x in settings if name.startswith(prefix)}
+        return {name: parse_type(x) for name, x in settings if name.startswith(prefix)}
 
     def import_optimizer_state(self, optimizer: Any, weights: Tree) -> Any:
         """Return the optimizer state of an earlier format in the current layout."""
@@ -138,30 +140,13 @@ def read_latest_checkpoint(
     )
 
 
-def parse_type(description: str, sharding: Any = None) -> jax.ShapeDtypeStruct:
-    """Convert a description such as `float32[40, 3]`."""
-    name, _, shape = description.partition("[")
-    implementation = _KEY_IMPLEMENTATIONS.get(name)
-    dtype = jax.random.key(0, impl=implementation).dtype if implementation else jnp.dtype(name)
-    return jax.ShapeDtypeStruct(ast.literal_eval(f"[{shape}"), dtype, sharding=sharding)
-
-
-def parse_path(name: str) -> tuple[str | int, ...]:
-    """Convert a name such as `opt_state[0].kept['mu']` into `(0, "kept", "mu")`."""
-    return tuple(
-        ast.literal_eval(quoted or index) if quoted or index.isdigit() else field or index
-        for field, quoted, index in _KEY_PATTERN.findall(name)
-    )
-
-
-def nest_arrays(arrays: dict[tuple[Any, ...], Any]) -> Tree:
-    """Convert arrays by path into nested dicts."""
-    root: dict[Any, Any] = {}
-    for path, array in arrays.items():
-        *parents, last = None, *path
-        functools.reduce(lambda node, key: node.setdefault(key, {}), parents, root)[last] = array
-    return root.get(None, {})
-
-
-def compute_array_checksum(array: Any) -> int:
-    return zlib.crc32(np.asarray(array).ravel().view(np.uint8).data)
+def read_without_lock(directory: str | os.PathLike[str], read: Callable[[Checkpoint], Any]) -> Any:
+    """Like `read_latest_checkpoint`, beside a running job. It verifies only what `read` reads."""
+    store = StepStore(directory)
+    while True:
+        steps = store.list_steps()
+        try:
+            return read_latest_checkpoint(store, read, verifies_arrays=False)
+        except CorruptCheckpointError:
+            if store.list_steps() == steps:  # Otherwise the job has replaced the steps.
+                raise

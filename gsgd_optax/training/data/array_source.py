@@ -116,7 +116,7 @@ class ArraySource(BatchSource):
             rows = self._get_permutation(position.epoch)[position.epoch_step :][: count - filled]
             indices[filled : filled + len(rows)] = rows
             filled += len(rows)
-            position = position.advance(len(rows), self.epoch_length)
+            position = position.advance_steps(len(rows), self.epoch_length)
         return indices
 
     def _get_permutation(self, epoch: int) -> np.ndarray:

@@ -18,13 +18,13 @@ class Position(NamedTuple):
     epoch: int = 0
     epoch_step: int = 0
 
-    def advance(self, step_count: int, epoch_length: int) -> "Position":
+    def advance_steps(self, step_count: int, epoch_length: int) -> "Position":
         epoch_count, epoch_step = divmod(self.epoch_step + step_count, epoch_length)
         return Position(self.step + step_count, self.epoch + epoch_count, epoch_step)
 
     def round_to_epoch_end(self, step_count: int, epoch_length: int) -> int:
         """Reduce `step_count` so that, if it completes any epoch, it ends with one."""
-        end = self.advance(step_count, epoch_length)
+        end = self.advance_steps(step_count, epoch_length)
         return step_count - end.epoch_step if end.epoch > self.epoch else step_count
 
 
@@ -106,7 +106,7 @@ class BatchChunk(NamedTuple):
     has_first_shape: bool = True
 
     def get_position(self, step: int) -> Position:
-        return self.start.advance(step - self.start.step, self.epoch_length)
+        return self.start.advance_steps(step - self.start.step, self.epoch_length)
 
 
 class BatchSource(abc.ABC):
@@ -137,7 +137,7 @@ class BatchSource(abc.ABC):
         error, self._deferred_error = self._deferred_error, None
         if error is not None:
             raise error
-        self._chunks = self._chunks[-1:]
+        self._chunks = tuple(x for x in self._chunks if x.end_step == position.step)
         chunk = self._read_chunk(position, preferred_count)
         self._chunks += (chunk,) if chunk else ()
         return chunk
@@ -150,7 +150,7 @@ class BatchSource(abc.ABC):
             self._deferred_error = error
             return True
 
-    def restart(self) -> None:
+    def restart_reading(self) -> None:
         """Prepare to supply the batches again from step 0."""
         self._chunks = ()
 

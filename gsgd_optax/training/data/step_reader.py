@@ -63,6 +63,7 @@ class StepReader:
     def start_epoch(self, epoch: int) -> None:
         self.epoch, self._batch_count, self._has_ended = epoch, 0, False
         self.buffer: list[HostBatch] = []
+        self._microbatches: list[HostBatch] = []  # Kept if an exception interrupts a step's reads.
         self._iterator = self._make_iterator(epoch)
         self.record_state()
 
@@ -116,7 +117,9 @@ class StepReader:
         return batch
 
     def _read_microbatches(self) -> HostBatch | None:
-        batches = itertools.islice(iter(self._read_batch, None), self.accumulation_steps)
+        while len(self._microbatches) < self.accumulation_steps and (batch := self._read_batch()):
+            self._microbatches.append(batch)
+        batches, self._microbatches = self._microbatches, []
         groups = tuple(
             jax.tree.map(_stack_arrays, *(batch.unflatten() for batch in group))
             for _, group in itertools.groupby(batches, lambda batch: batch.signature)

@@ -68,7 +68,7 @@ class StreamSource(BatchSource):
         """An iterator cannot be read again, so it is assumed to be."""
         if self.iterator is not None or self._samples is not None:
             return True
-        self.restart()
+        self.restart_reading()
         first_step = self._reader.peek_step()
         return first_step is not None and self._compute_checksum(first_step) == self._first_checksum
 
@@ -89,8 +89,8 @@ class StreamSource(BatchSource):
         self._reader.seek(position.epoch_step, state)
         return position
 
-    def restart(self) -> None:
-        super().restart()
+    def restart_reading(self) -> None:
+        super().restart_reading()
         self._reader.start_epoch(0)
 
     def _compute_checksum(self, step: HostBatch) -> int:
@@ -141,9 +141,9 @@ class StreamSource(BatchSource):
     def _stack_steps(self, steps: list[HostBatch], capacity: int | None) -> DeviceBatches:
         leaves = steps[0].leaves
         if capacity is not None:
-            leaves = [np.zeros((capacity, *x.shape), x.dtype) for x in leaves]
-            for index, stacked in enumerate(leaves):
-                stacked[: len(steps)] = [step.leaves[index] for step in steps]
+            padded = steps + steps[-1:] * (capacity - len(steps))
+            columns = zip(*(step.leaves for step in padded), strict=True)
+            leaves = [np.array(column, column[0].dtype) for column in columns]
         sample_axis = (capacity is not None) + (self._reader.accumulation_steps > 1)
         batches = steps[0].signature[0].unflatten(self._transfer_arrays(leaves, sample_axis))
         return DeviceBatches(batches, capacity=capacity)
