@@ -28,7 +28,7 @@ class Monitor:
     The attributes from `callbacks` on are the arguments of `fit` with these names.
     """
 
-    step: TrainStep
+    train_step: TrainStep
     schedule: Schedule
     start_step: int
     callbacks: Sequence[Callable[..., Any]]
@@ -85,14 +85,17 @@ class Monitor:
         """Return whether any of them, in any process, returned a truthy value."""
         values = {name: x.copy() if x.ndim else float(x) for name, x in metrics.items()}
         answers = [bool(function(run.position.step, dict(values))) for function in self.callbacks]
-        return any(sharding.compute_max_over_processes(self.step.objective.mesh, [any(answers)]))
+        mesh = self.train_step.objective.mesh
+        return any(sharding.compute_max_over_processes(mesh, [any(answers)]))
 
     def _evaluate_run(self, run: RunState) -> Columns:
         """Write the output of `eval_fn` into the last row of the history, and return it."""
         if self.eval_fn is None:
             return {}
-        variables, model = run.train_state.get_eval_variables(), self.step.objective.model
-        if self.step.is_in_place:  # The next step would invalidate them for `eval_fn` and `best`.
+        variables, model = run.train_state.get_eval_variables(), self.train_step.objective.model
+        if (
+            self.train_step.is_in_place
+        ):  # The next step would invalidate them for `eval_fn` and `best`.
             variables = sharding.copy_arrays(variables)
         params, model_state = model.export_variables(variables, model.frozen)
         output = self.eval_fn(params, model_state) if model.has_state else self.eval_fn(params)
@@ -107,8 +110,8 @@ class Monitor:
 
     def _name_column(self, name: Any) -> str:
         """An evaluation gets `eval_` before a name that training uses."""
-        reserved = ["loss", "learning_rate", *self.step.objective.output_type.metrics]
-        reserved += ["grad_norm", "step"] if self.step.logs_grad_norm else []
+        reserved = ["loss", "learning_rate", *self.train_step.objective.output_type.metrics]
+        reserved += ["grad_norm", "step"] if self.train_step.logs_grad_norm else []
         return f"eval_{name}" if name in reserved else str(name)
 
     def _update_best(

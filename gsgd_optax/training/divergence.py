@@ -41,23 +41,18 @@ class DivergenceRule:
         epochs, epoch_steps = np.divmod(start.epoch_step + np.arange(len(losses)), epoch_length)
         epochs, is_finite = start.epoch + epochs, np.isfinite(losses)
         finite_epochs = np.maximum.accumulate(np.where(is_finite, epochs, self._last_finite_epoch))
-        has_failed = np.isnan(record.weight)
         if traits.skips_nonfinite_steps:
-            has_failed |= (epoch_steps == epoch_length - 1) & (finite_epochs < epochs)
-        elif not traits.rejects_nonfinite_steps:
-            has_failed |= ~is_finite
-            if not traits.zeroes_nan_gradients:
-                has_failed |= np.isnan(record.metrics.get("grad_norm", 0))
+            has_failed = (epoch_steps == epoch_length - 1) & (finite_epochs < epochs)
+        elif traits.rejects_nonfinite_steps:
+            has_failed = np.zeros_like(is_finite)
+        else:
+            has_nan_gradient = np.isnan(record.metrics.get("grad_norm", 0))
+            has_failed = ~is_finite | (has_nan_gradient & (not traits.zeroes_nan_gradients))
         has_failed[-1] |= check_weights is not None and not check_weights()
         if not has_failed.any():
             self._last_finite_epoch = finite_epochs[-1]
             return None
         index = int(has_failed.argmax())
-        if np.isnan(record.weight[index]):
-            return ValueError(
-                f"batch_weight returned a negative or non-finite number at step "
-                f"{start.step + index + 1}: return a count, such as mask.sum()."
-            )
         return make_divergence_error(start.advance_steps(index, epoch_length), losses[index])
 
     def find_diverged_runs(self, state: TrainState, epoch_losses: np.ndarray) -> np.ndarray:

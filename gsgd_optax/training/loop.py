@@ -224,8 +224,11 @@ class TrainingLoop:
         chunk, steps = dispatch.chunk, dispatch.steps
         record = dispatch.records.unpack_records(steps.start - chunk.start.step, len(steps))
         start = chunk.get_position(steps.start)
-        arguments = record, start, chunk.epoch_length, dispatch.check_weights
-        failure = self._rule.check_steps(*arguments) if self._rule else None
+        failure = _check_batch_weights(record, start)
+        if failure is None and self._rule:
+            failure = self._rule.check_steps(
+                record, start, chunk.epoch_length, dispatch.check_weights
+            )
         if failure is None or self._step.is_in_place:
             self._failure = self._failure or failure
             self._add_steps(dispatch.state, record, start, chunk.epoch_length)
@@ -269,3 +272,13 @@ class TrainingLoop:
         is_kept = self._schedule.has_epoch_rows and self._source.epoch_length
         if is_kept and not self._step.is_in_place and run.position.epoch_step == 0:
             self._epoch_start = run.train_state, run.position, run.history.row_count
+
+
+def _check_batch_weights(record: StepRecord, start: Position) -> Exception | None:
+    is_invalid = np.isnan(record.weight)
+    if not is_invalid.any():
+        return None
+    return ValueError(
+        f"batch_weight returned a negative or non-finite number at step "
+        f"{start.step + is_invalid.argmax() + 1}: return a count, such as mask.sum()."
+    )

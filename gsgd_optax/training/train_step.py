@@ -88,7 +88,7 @@ class TrainStep:
 
     Attributes:
         is_in_place: Whether the state is donated. There is then no earlier state to return to, so
-            non-finite gradients are replaced by 0 before they reach it.
+            NaN gradients, and all those of a non-finite loss, are replaced by 0.
         logs_grad_norm: Whether the history has `grad_norm`. An in-place step always reports it.
         tol: The tolerance on the loss between steps, for the full batch only.
         grad_tol: The tolerance on the projected gradient's max-norm.

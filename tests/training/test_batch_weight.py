@@ -79,6 +79,8 @@ def test_sweep_weighs_by_tokens():
     arguments = compute_token_loss, np.zeros(()), data, optax.sgd, {"learning_rate": [0.1, 1.0]}
     runs = gx.sweep(*arguments, epochs=1, accumulation_steps=2, batch_weight=count_tokens)
     assert_close(runs.best.params, data["x"][data["mask"]].mean())
+    with pytest.raises(ValueError, match="negative or non-finite number at step 1"):
+        gx.sweep(*arguments, epochs=1, accumulation_steps=2, batch_weight=lambda _: -1)
 
 
 def compute_dropout_loss(w, state, batch, key):
