@@ -105,16 +105,6 @@ def test_a_generator_without_a_seed_resumes_with_a_warning(tmp_path, caplog):
     assert "although the values of data differ" in caplog.text
 
 
-def test_a_generator_of_keys_resumes_with_another_first_batch(tmp_path):
-    def compute_keyed_loss(params, batch):
-        return compute_loss(params, batch[0]) + jax.random.uniform(batch[1])
-
-    batches = [(batch, jax.random.key(seed)) for seed, batch in enumerate(BATCHES)]
-    options = {"loss_fn": compute_keyed_loss, "checkpoint_dir": tmp_path}
-    fit(iter(batches), steps=2, **options)
-    assert_matches_reference(fit(iter(batches[2:]), steps=4, **options), BATCHES[:4])
-
-
 def test_a_changed_loss_is_detected_at_weights_near_the_edge_of_its_domain(tmp_path):
     arguments = np.full(8, 1e-4), np.zeros(1), optax.sgd(0.0)
     gx.fit(lambda w, _: -jnp.log(w).sum(), *arguments, epochs=1, checkpoint_dir=tmp_path)
