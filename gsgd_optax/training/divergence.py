@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from gsgd_optax.training.compilation import CompiledFunction
 from gsgd_optax.training.data.chunk import Position
 from gsgd_optax.training.result import DivergenceError
 from gsgd_optax.training.run_state import RunState
@@ -26,9 +25,7 @@ class DivergenceRule:
         self.traits = run.train_state.get_traits()
         self._last_finite_epoch = run.position.epoch - (run.position.epoch_step == 0)
         # NumPy reads CPU arrays without a copy, and needs no compilation.
-        self._count_on_device = None
-        if mesh is not None or jax.default_backend() != "cpu":
-            self._count_on_device = CompiledFunction("count_nonfinite", _count_nonfinite, mesh)
+        self._counts_on_host = mesh is None and jax.default_backend() == "cpu"
         self._initial_counts = self._start_count(run.train_state)()
 
     def start_weight_check(self, state: TrainState) -> Callable[[], bool]:
@@ -44,37 +41,32 @@ class DivergenceRule:
         epochs, epoch_steps = np.divmod(start.epoch_step + np.arange(len(losses)), epoch_length)
         epochs, is_finite = start.epoch + epochs, np.isfinite(losses)
         finite_epochs = np.maximum.accumulate(np.where(is_finite, epochs, self._last_finite_epoch))
-        has_failed = np.isnan(record.weight)
         if traits.skips_nonfinite_steps:
-            has_failed |= (epoch_steps == epoch_length - 1) & (finite_epochs < epochs)
-        elif not traits.rejects_nonfinite_steps:
-            has_failed |= ~is_finite
-            if not traits.zeroes_nan_gradients:
-                has_failed |= np.isnan(record.metrics.get("grad_norm", 0))
+            has_failed = (epoch_steps == epoch_length - 1) & (finite_epochs < epochs)
+        elif traits.rejects_nonfinite_steps:
+            has_failed = np.zeros_like(is_finite)
+        else:
+            has_nan_gradient = np.isnan(record.metrics.get("grad_norm", 0))
+            has_failed = ~is_finite | (has_nan_gradient & (not traits.zeroes_nan_gradients))
         has_failed[-1] |= check_weights is not None and not check_weights()
         if not has_failed.any():
             self._last_finite_epoch = finite_epochs[-1]
             return None
         index = int(has_failed.argmax())
-        if np.isnan(record.weight[index]):
-            return ValueError(
-                f"batch_weight returned a negative or non-finite number at step "
-                f"{start.step + index + 1}: return a count, such as mask.sum()."
-            )
-        return make_divergence_error(start.advance(index, epoch_length), losses[index])
+        return make_divergence_error(start.advance_steps(index, epoch_length), losses[index])
 
     def find_diverged_runs(self, state: TrainState, epoch_losses: np.ndarray) -> np.ndarray:
         """Apply the rule to a whole epoch of parallel runs, which are on the first axis."""
-        counts = _count_nonfinite_by_run(jax.tree.leaves(state.variables.weights))
+        counts = jax.vmap(_count_nonfinite)(jax.tree.leaves(state.variables.weights))
         has_nonfinite_loss = ~np.isfinite(epoch_losses) & (not self.traits.rejects_nonfinite_steps)
         return has_nonfinite_loss | np.any(np.asarray(counts) > self._initial_counts, axis=1)
 
     def _start_count(self, state: TrainState) -> Callable[[], np.ndarray]:
         leaves = jax.tree.leaves(state.variables.weights)
-        if self._count_on_device is not None:
-            counts = self._count_on_device(leaves)
-            return lambda: np.asarray(counts)
-        return lambda: np.array([x.size - np.count_nonzero(np.isfinite(x)) for x in leaves])
+        if self._counts_on_host:
+            return lambda: np.array([x.size - np.count_nonzero(np.isfinite(x)) for x in leaves])
+        counts = _count_nonfinite(leaves)
+        return lambda: np.asarray(counts)
 
 
 def make_divergence_error(position: Position, loss: float) -> DivergenceError:
@@ -86,8 +78,6 @@ def make_divergence_error(position: Position, loss: float) -> DivergenceError:
     )
 
 
+@jax.jit
 def _count_nonfinite(leaves: list[jax.Array]) -> jax.Array:
     return jnp.stack([jnp.sum(~jnp.isfinite(x)) for x in leaves])
-
-
-_count_nonfinite_by_run = jax.jit(jax.vmap(_count_nonfinite))
