@@ -1,28 +1,29 @@
-"""Walking the optimizer's initial state, and matching each transform with its record."""
+"""Walking the target, and filling each transform's state from its record in the source."""
 
+import dataclasses
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 
 from gsgd_optax.core.composition import PresetState, pack_state, unpack_state
 from gsgd_optax.core.state import StageState
 from gsgd_optax.core.trees import Tree
 from gsgd_optax.precision.master_weights import MasterWeightsState
-from gsgd_optax.state_import import stage_fields
 from gsgd_optax.state_import.arrays import has_arrays, import_arrays
-from gsgd_optax.state_import.injection import INJECTION_TYPES, import_hyperparams
-from gsgd_optax.state_import.optax_records import MUON_LABELS
-from gsgd_optax.state_import.records import Record
+from gsgd_optax.state_import.derived_scalars import derive_scalars
+from gsgd_optax.state_import.records import MUON_LABELS, Record
 from gsgd_optax.state_import.scope import Scope
 from gsgd_optax.state_import.source_tree import (
     SourceNode,
     flatten_one_level,
-    get_type_name,
     is_chain,
     raise_mismatch,
 )
+from gsgd_optax.state_import.target_tree import get_fields, replace_fields, replace_scalars
 
+INJECTION_TYPES = (optax.InjectStatefulHyperparamsState, optax.InjectHyperparamsState)
 _MUON_HINT = (
     " optax gives Muon every 2-D weight and no other, whereas gx.muon infers roles and gives "
     "embeddings and heads to Adam. Pass muon_weight_dimension_numbers or roles that select the "
@@ -30,124 +31,136 @@ _MUON_HINT = (
 )
 
 
-def contains_stages(tree: Tree) -> bool:
+def import_scope(target: Any, scope: Scope) -> Any:
+    """`target` with the values of `scope`, all of which it must use, except remainders."""
+    imported = _import_node(target, scope)
+    scope.check_exhausted()
+    return imported
+
+
+def _contains_stages(tree: Tree) -> bool:
     """Whether a state has a part of this package's, whose layout may differ from the source's."""
     types = StageState, PresetState, MasterWeightsState
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, types))
     return any(isinstance(node, types) for node in nodes)
 
 
-def import_scope(target: Any, scope: Scope, params: Tree) -> Any:
-    """`target` with the values of `scope`, all of which it must use, except remainders."""
-    imported = _Matcher(scope, params).import_node(target)
-    scope.check_exhausted()
-    return imported
+def _import_node(target: Any, scope: Scope) -> Any:
+    if isinstance(target, PresetState):
+        return pack_state(_import_node(unpack_state(target), scope))
+    if isinstance(target, StageState):
+        return _import_stage(target, scope)
+    if isinstance(target, INJECTION_TYPES):
+        target = _import_hyperparams(target, scope)
+    if isinstance(target, (MasterWeightsState, *INJECTION_TYPES)):
+        return target._replace(inner_state=_import_node(target.inner_state, scope))
+    if not jax.tree.leaves(target):
+        return target
+    children, structure = flatten_one_level(target)
+    keys_with_leaves = [key for key, x in children.items() if jax.tree.leaves(x)]
+    if is_chain(children) or keys_with_leaves == ["inner_state"]:  # Such as optax.masked.
+        return structure.unflatten([_import_node(x, scope) for x in children.values()])
+    return _import_other_transform(target, scope)
 
 
-class _Matcher:
-    def __init__(self, scope: Scope, params: Tree) -> None:
-        self.scope, self.params = scope, params
+def _import_field(target: Any, source: SourceNode, scope: Scope, **scope_changes: Any) -> Any:
+    """A field of arrays, or one with the state of an inner optimizer, which is a new scope."""
+    if not _contains_stages(target):
+        return import_arrays(target, source)
+    return import_scope(target, dataclasses.replace(scope, node=source, **scope_changes))
 
-    def import_node(self, target: Any) -> Any:
-        if isinstance(target, PresetState):
-            return pack_state(self.import_node(unpack_state(target)))
-        if isinstance(target, StageState):
-            return self._import_stage(target)
-        if isinstance(target, MasterWeightsState):
-            return target._replace(inner_state=self.import_node(target.inner_state))
-        if isinstance(target, INJECTION_TYPES):
-            target = import_hyperparams(target, self.scope)
-            return target._replace(inner_state=self.import_node(target.inner_state))
-        if not jax.tree.leaves(target):
-            return target
-        children, structure = flatten_one_level(target)
-        keys_with_leaves = [key for key, x in children.items() if jax.tree.leaves(x)]
-        if is_chain(children) or keys_with_leaves == ["inner_state"]:  # Such as optax.masked.
-            return structure.unflatten([self.import_node(child) for child in children.values()])
-        return self._import_other_transform(target)
 
-    def _import_field(self, target: Any, source: SourceNode, **options: Any) -> Any:
-        if not contains_stages(target):
-            return import_arrays(target, source)
-        scope = Scope(source, self.scope.step_count, **options)
-        return import_scope(target, scope, self.params)
+def _import_stage(stage: StageState, scope: Scope) -> StageState:
+    fields = get_fields(stage)
+    record = scope.find_stage_record(stage.values, list(fields)) if fields else None
+    scalars = scope.pop_scalars(stage, record)  # A preset stores them before the inner stages'.
+    if record is not None:
+        for name, field in fields.items():
+            fields[name] = _import_field(field, record.pop_field(name), scope, preset=record.preset)
+    if "inner_state" in stage.values._fields:
+        fields["inner_state"] = _import_node(stage.values.inner_state, scope)
+    stage, count = replace_fields(stage, fields), scope.count or 0
+    if scalars is None and record is None:
+        scalars = derive_scalars(stage, count, is_injected=False)
+    elif scalars is None:
+        scalars = derive_scalars(stage, scope.count, scope.has_injection)
+    return replace_scalars(stage, scalars, count, scope.rounding_count)
 
-    def _import_stage(self, stage: StageState) -> StageState:
-        values, fields = stage.values, stage_fields.get_fields(stage.values)
-        record = stage_fields.find_record(values, list(fields), self.scope) if fields else None
-        if record is not None:
-            record.is_read = True
-            fields = {
-                name: self._import_field(x, stage_fields.take_field(name, values, record))
-                for name, x in fields.items()
-            }
-            values = stage_fields.replace_fields(values, fields)
-        stage = stage._replace(values=values)
-        scalars = stage_fields.import_scalars(stage, record, self.scope)
-        if "inner_state" in values._fields:
-            values = values._replace(inner_state=self.import_node(values.inner_state))
-        rounding_nodes = [x.rounding_count for x in self.scope.records if x.rounding_count]
-        rounding_count = rounding_nodes[0].get_scalar() if rounding_nodes else None
-        stage, count = stage._replace(values=values), self.scope.count or 0
-        return stage_fields.build_stage(stage, scalars, count, rounding_count)
 
-    def _import_other_transform(self, target: Any) -> Any:
-        """Copy a state that is not a stage's, with a scope for each optimizer inside it."""
-        children, structure = flatten_one_level(target)
-        record = self._find_other_record(target, children)
-        source = SourceNode(self.scope.node.path) if record is None else record.node
-        if record is not None:
-            record.is_read = True
-            record.fields.clear()
-        if not contains_stages(target):
-            return import_arrays(target, source)
-        options = self._get_inner_options(target, record)
-        if isinstance(target, optax.PartitionState):
-            groups = self._import_groups(target.inner_states, source["inner_states"], options)
-            return target._replace(inner_states=groups)
-        fields = [self._import_field(x, source[key], **options) for key, x in children.items()]
-        return structure.unflatten(fields)
+def _import_hyperparams(target: Any, scope: Scope) -> Any:
+    """Those that both sides inject are the source's. The others are the optimizer's."""
+    shared = [x for x in scope.injections if x["hyperparams"].fields.keys() & target.hyperparams]
+    source = shared[0] if shared else SourceNode(scope.node.path)
+    scope.injections = [x for x in scope.injections if x is not source]
+    is_count_stored = shared and scope.step_count is None
+    count = np.int32(source["count"].get_scalar() if is_count_stored else scope.count or 0)
+    stored = source["hyperparams"].fields
+    hyperparams = {
+        name: import_arrays(x, stored[name]) if name in stored else x
+        for name, x in target.hyperparams.items()
+    }
+    target = target._replace(count=count, hyperparams=hyperparams)
+    if isinstance(target, optax.InjectHyperparamsState):
+        return target
 
-    def _find_other_record(self, target: Any, children: dict[str, Any]) -> Record | None:
-        required = {key for key, x in children.items() if has_arrays(x) and not contains_stages(x)}
-        for record in self.scope.records:
-            type_names = {record.node.type_name, get_type_name(target)} - {None}
-            has_same_fields = required <= record.node.fields.keys() <= children.keys()
-            is_same_array = not children and record.node.arrays.keys() == {()}
-            is_available = not record.is_stage and not record.is_read and len(type_names) < 2
-            if is_available and (has_same_fields or is_same_array):
-                return record
-        if required or not children:
-            raise_mismatch(
-                f"{type(target).__name__} needs {', '.join(sorted(required)) or 'an array'}, but "
-                f"{self.scope.node.name} has no matching state. {self.scope.describe_fields()}"
-            )
-        return None
+    def import_schedule_state(name: str, state: Any) -> Any:
+        node = source["hyperparams_states"][name]
+        if getattr(state, "_fields", None) == ("count",) and not (is_count_stored and node.arrays):
+            return state._replace(count=count)
+        return import_arrays(state, node)
 
-    def _get_inner_options(self, target: Any, record: Record | None) -> dict[str, Any]:
-        options: dict[str, Any] = {"has_injection": self.scope.has_injection}
-        options["preset"] = self._get_current_preset() if record is None else record.preset
-        if isinstance(target, optax.MultiStepsState) and record is not None:
-            options["default_count"] = record.node["gradient_step"].get_scalar()
-        elif isinstance(target, optax.PartitionState | dict):  # A dict is a named_chain's.
-            options["default_count"] = self.scope.count
-        return options
+    states = {name: import_schedule_state(name, x) for name, x in target.hyperparams_states.items()}
+    return target._replace(hyperparams_states=states)
 
-    def _get_current_preset(self) -> Record | None:
-        return next((record for record in self.scope.records if record.packed_scalars), None)
 
-    def _import_groups(self, groups: Any, source: SourceNode, options: dict[str, Any]) -> Any:
-        targets, structure = flatten_one_level(groups)
-        is_muon = targets.keys() == MUON_LABELS.keys() and "muon" in source.children
-        labels = {label: MUON_LABELS[label] if is_muon else label for label in targets}
-        for label in source.fields.keys() - labels.values():
-            raise_mismatch(f"{source[label].name} is not among the labels {sorted(targets)}.")
-        try:
-            imported = [
-                self._import_field(x, source[labels[k]], **options) for k, x in targets.items()
-            ]
-        except ValueError as error:
-            if not is_muon:
-                raise
-            raise ValueError(f"{error}{_MUON_HINT}") from None
-        return structure.unflatten(imported)
+def _import_other_transform(target: Any, scope: Scope) -> Any:
+    """Copy a state that is not a stage's, with a scope for each optimizer inside it."""
+    children, structure = flatten_one_level(target)
+    record = _pop_other_record(target, children, scope)
+    if not _contains_stages(target):
+        return import_arrays(target, record.node)
+    changes: dict[str, Any] = {"preset": record.preset, "default_count": None}
+    if isinstance(target, optax.MultiStepsState):
+        changes["default_count"] = record.node["gradient_step"].get_scalar()
+    elif isinstance(target, optax.PartitionState | dict):  # A dict is a named_chain's.
+        changes["default_count"] = scope.count
+    if isinstance(target, optax.PartitionState):
+        groups = _import_groups(target.inner_states, record.node["inner_states"], scope, changes)
+        return target._replace(inner_states=groups)
+    fields = [_import_field(x, record.node[key], scope, **changes) for key, x in children.items()]
+    return structure.unflatten(fields)
+
+
+def _pop_other_record(target: Any, children: dict[str, Any], scope: Scope) -> Record:
+    """The first unread record with the fields of `target`, or an empty one if it needs none."""
+    required = {key for key, x in children.items() if has_arrays(x) and not _contains_stages(x)}
+    type_name = type(target).__name__ if hasattr(target, "_fields") else None
+    for record in scope.records:
+        is_stage = record.is_own and record.preset is None
+        has_same_type = type_name is None or record.node.type_name in (type_name, None)
+        has_same_fields = required <= record.node.fields.keys() <= children.keys()
+        is_same_array = not children and record.node.arrays.keys() == {()}
+        is_available = not is_stage and not record.is_read and has_same_type
+        if is_available and (has_same_fields or is_same_array):
+            record.is_read, record.fields = True, {}
+            return record
+    if required or not children:
+        scope.raise_missing(target, sorted(required))
+    preset = next((record for record in scope.records if record.packed_scalars), None)
+    return Record(SourceNode(scope.node.path), {}, preset=preset)
+
+
+def _import_groups(groups: Any, source: SourceNode, scope: Scope, changes: dict[str, Any]) -> Any:
+    """The states of a partition's groups, matched by label."""
+    targets, structure = flatten_one_level(groups)
+    is_optax_muon = targets.keys() == MUON_LABELS.keys() and "muon" in source.children
+    labels = MUON_LABELS if is_optax_muon else {label: label for label in targets}
+    for label in source.fields.keys() - labels.values():
+        raise_mismatch(f"{source[label].name} is not among the labels {sorted(targets)}.")
+    try:
+        states = [_import_field(x, source[labels[k]], scope, **changes) for k, x in targets.items()]
+    except ValueError as error:
+        if not is_optax_muon:
+            raise
+        raise ValueError(f"{error}{_MUON_HINT}") from None
+    return structure.unflatten(states)

@@ -9,17 +9,12 @@ import numpy as np
 import optax
 
 from gsgd_optax.core import trees
-from gsgd_optax.core.trees import Path, Tree
+from gsgd_optax.core.trees import Tree
 from gsgd_optax.precision.master_weights import MasterWeightsState
 from gsgd_optax.precision.remainder import add_remainder, get_bit_count, split_step
 from gsgd_optax.precision.rounding import MANTISSA_BITS, NEAREST_ROUNDING_KEY
-from gsgd_optax.state_import.scope import MASTER_WEIGHTS_FIELDS
-from gsgd_optax.state_import.source_tree import (
-    SourceNode,
-    index_leaves,
-    normalize_path,
-    raise_mismatch,
-)
+from gsgd_optax.state_import.source_tree import SourceNode, normalize_path, raise_mismatch
+from gsgd_optax.state_import.target_tree import map_states
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -43,30 +38,28 @@ def _drop_stale_remainder(weight: np.ndarray, remainder: np.ndarray) -> np.ndarr
 
 def import_remainders(state: Any, source: SourceNode, params: Tree) -> Any:
     """Fill each `MasterWeightsState`, wherever in the source its weights' remainders are."""
-    nodes = [x for x in source.iterate_nodes() if x.has_only_fields(*MASTER_WEIGHTS_FIELDS)]
-    stored = {path: x["remainder"] for x in nodes for path in x["remainder"].arrays}
+    nodes = [x for x in source.iterate_nodes() if x.has_only_fields(*MasterWeightsState._fields)]
     counts = [x["rounding_count"].get_scalar() for x in nodes if "rounding_count" in x.fields]
-    # Under optax.lookahead the optimizer trains the `fast` half of the params.
-    weights = index_leaves(params.fast if isinstance(params, optax.LookaheadParams) else None)
-    weights |= index_leaves(params)
-
-    def get_name(path: Path) -> str:
-        return "/".join((stored[path].name, *path))
-
-    for path, node in stored.items():
-        if path not in weights or jnp.shape(weights[path]) != node.arrays[path].shape:
-            shape = node.arrays[path].shape
-            raise_mismatch(f"{get_name(path)} has no weight of its shape {shape} in params.")
+    weights = {normalize_path(path): x for path, x in trees.index_by_path(params).items()}
+    if isinstance(params, optax.LookaheadParams):  # The optimizer trains the `fast` half.
+        weights |= {path[1:]: x for path, x in weights.items() if path[0] == "fast"}
+    stored = {}
+    for node in nodes:
+        for path, remainder in node["remainder"].arrays.items():
+            name = "/".join((node["remainder"].name, *path))
+            if path not in weights or jnp.shape(weights[path]) != remainder.shape:
+                raise_mismatch(f"{name} has no weight of its shape {remainder.shape} in params.")
+            stored[path] = name, remainder, weights[path]
 
     def import_leaf(keys: Any, initial: jax.Array) -> Any:
         path = normalize_path(trees.get_path(keys))
         if path not in stored:
             return initial
-        remainder, weight = stored[path].arrays[path], weights[path]
+        name, remainder, weight = stored[path]
         if remainder.dtype == initial.dtype:
             return remainder
         if isinstance(weight, jax.ShapeDtypeStruct):
-            raise ValueError(f"{get_name(path)} is relative to its weight: pass concrete params.")
+            raise ValueError(f"{name} is relative to its weight: pass concrete params.")
         if trees.is_float(remainder):
             remainder = _drop_stale_remainder(np.asarray(weight), np.asarray(remainder))
         if isinstance(weight, jax.Array):
@@ -74,13 +67,7 @@ def import_remainders(state: Any, source: SourceNode, params: Tree) -> Any:
         return _convert_remainder(weight, remainder, get_bit_count(initial))
 
     def import_node(node: Any) -> Any:
-        if not isinstance(node, MasterWeightsState):
-            return node
         remainder = jax.tree.map_with_path(import_leaf, node.remainder)
-        rounding_count = np.uint32(max(counts, default=0))
-        return MasterWeightsState(remainder, import_tree(node.inner_state), rounding_count)
+        return node._replace(remainder=remainder, rounding_count=np.uint32(max(counts, default=0)))
 
-    def import_tree(tree: Any) -> Any:
-        return jax.tree.map(import_node, tree, is_leaf=lambda x: isinstance(x, MasterWeightsState))
-
-    return import_tree(state)
+    return map_states(import_node, state, MasterWeightsState)

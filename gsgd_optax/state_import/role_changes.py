@@ -1,6 +1,5 @@
 """The pass that adapts a source whose leaves had other roles than they have in the optimizer."""
 
-import functools
 from collections import defaultdict
 from typing import Any
 
@@ -13,11 +12,11 @@ from gsgd_optax.matrix.stack_plan import Member, StackPlan, decode_plans
 from gsgd_optax.matrix.stage import MatrixState
 from gsgd_optax.stages.eigenbasis import EigenbasisState
 from gsgd_optax.stages.relative_step import InitialRmsState
-from gsgd_optax.state_import.arrays import copy_to_host
-from gsgd_optax.state_import.optax_records import MUON_LABELS
+from gsgd_optax.state_import.arrays import copy_to_host, decode_array
+from gsgd_optax.state_import.records import MUON_LABELS
 from gsgd_optax.state_import.restacking import restack_eigenbasis, restack_states
-from gsgd_optax.state_import.source_tree import SourceNode, decode_array, read_source
-from gsgd_optax.state_import.stage_tree import iterate_values
+from gsgd_optax.state_import.source_tree import SourceNode, read_source
+from gsgd_optax.state_import.target_tree import iterate_values, list_in_source_order
 
 # E[g²] over E[m²], if the gradient is noise and m has Muon's default decay of 0.95.
 _NOISE_RATIO = (1 + 0.95) / (1 - 0.95)
@@ -28,7 +27,8 @@ def convert_roles(source: SourceNode, target: Any) -> SourceNode:
     eigenbases = iterate_values(target, EigenbasisState)
     matrix_states = iterate_values(target, MatrixState)
     rms_states = iterate_values(target, InitialRmsState)
-    muons = (x for x in _list_partitions(target) if x.inner_states.keys() == MUON_LABELS.keys())
+    partitions = (x.inner_states for x in list_in_source_order(target, optax.PartitionState))
+    muons = (groups for groups in partitions if groups.keys() == MUON_LABELS.keys())
 
     def convert_node(node: SourceNode) -> SourceNode:
         if "steps_to_refresh" in node.fields and (values := next(eigenbases, None)):
@@ -39,52 +39,42 @@ def convert_roles(source: SourceNode, target: Any) -> SourceNode:
             initial = read_source(values, node.path)  # Its zeros have the next step measure it.
             shapes = [jax.tree.map(np.shape, x.arrays) for x in (node, initial)]
             return node if shapes[0] == shapes[1] else initial
-        if node.children.keys() & MUON_LABELS.keys() and (values := next(muons, None)):
-            return _convert_muon(node, read_source(values.inner_states))
+        if node.children.keys() & MUON_LABELS.keys() and (groups := next(muons, None)):
+            return _convert_muon(node, groups)
         return node
 
     return source.map_nodes(convert_node)
 
 
-def _list_partitions(state: Any) -> list[optax.PartitionState]:
-    nodes = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, optax.PartitionState))
-    partitions = [x for x in nodes if isinstance(x, optax.PartitionState)]
-    return [x for outer in partitions for x in (*_list_partitions(outer.inner_states), outer)]
+def _find_buffer(node: SourceNode, name: str) -> dict[Path, Any]:
+    return next((x[name].arrays for x in node.iterate_nodes() if name in x.fields), {})
 
 
-def _convert_muon(groups: SourceNode, target: SourceNode) -> SourceNode:
+def _convert_muon(groups: SourceNode, target: dict[str, Any]) -> SourceNode:
     """Move m between Muon and AdamW. A leaf that AdamW gains gets a v that is estimated from m."""
+    # The result is built from the target, since a restore may drop a buffer that has no leaves.
+    chains = {label: list(iterate_values(group, tuple)) for label, group in target.items()}
+    initial = read_source(chains, groups.path)
+    old, new = ([_find_buffer(x[label], "mu") for label in MUON_LABELS] for x in (groups, initial))
+    mu, nu = old[0] | old[1], dict(_find_buffer(groups["auxiliary"], "nu"))
+    if old[0].keys() == new[0].keys() or mu.keys() != new[0].keys() | new[1].keys():
+        return groups
+    for path in new[1].keys() - nu.keys():
+        squares = abs(decode_array(mu[path])) ** 2
+        nu[path] = squares + _NOISE_RATIO * squares.mean()
+    buffers = {"mu": mu, "nu": nu}
+    return initial.map_fields(
+        lambda name, buffer: buffer.map_arrays(lambda path, _: buffers[name][path]), buffers
+    )
 
-    def get_buffer(node: SourceNode, label: str, name: str) -> SourceNode:
-        return next(
-            (x[name] for x in node[label].iterate_nodes() if name in x.fields), SourceNode(())
-        )
 
-    mu = get_buffer(groups, "matrices", "mu").arrays | get_buffer(groups, "auxiliary", "mu").arrays
-    nu = get_buffer(groups, "auxiliary", "nu").arrays
-
-    def convert_leaf(name: str, path: Path, _: Any) -> Any:
-        if name == "nu" and path in mu and path not in nu:
-            squares = abs(decode_array(mu[path])) ** 2
-            return squares + _NOISE_RATIO * squares.mean()
-        return (mu if name == "mu" else nu).get(path)
-
-    def convert_group(group: SourceNode) -> SourceNode:
-        """The target's buffers, since a restore may have dropped those that had no leaves."""
-        buffers = {
-            name: x.map_arrays(functools.partial(convert_leaf, name))
-            for name, x in group.fields.items()
-            if name in ("mu", "nu")
-        }
-        return (
-            group.replace_children(**buffers)
-            if buffers
-            else group.replace_children(**{k: convert_group(x) for k, x in group.children.items()})
-        )
-
-    old, new = (get_buffer(x, "matrices", "mu").arrays.keys() for x in (groups, target))
-    is_same_tree = mu.keys() == new | get_buffer(target, "auxiliary", "mu").arrays.keys()
-    return convert_group(target) if old != new and is_same_tree else groups
+def _index_members(plans: tuple[StackPlan, ...]) -> dict[Any, tuple[Member, str, slice]]:
+    """Each member with its stack's key and its matrices there, by its path and part index."""
+    return {
+        (member.path, member.part_index): (member, str(key), slice(index, None, len(plan.members)))
+        for key, plan in enumerate(plans)
+        for index, member in enumerate(plan.members)
+    }
 
 
 def _convert_stacks(values: SourceNode, target: Any) -> SourceNode:
@@ -93,35 +83,26 @@ def _convert_stacks(values: SourceNode, target: Any) -> SourceNode:
     # A restore that drops empty nodes leaves no layout. `import_arrays` then checks the shapes.
     if plans == new_plans or not (plans or values["layout"].arrays):
         return values
-    positions = {
-        (member.path, member.part_index): (str(key), slice(index, None, len(plan.members)), member)
-        for key, plan in enumerate(plans)
-        for index, member in enumerate(plan.members)
-    }
-    field = values["bases" if isinstance(target, EigenbasisState) else "stacks"]
-
-    def find_arrays(_: StackPlan, member: Member) -> dict[Path, Any] | None:
-        key, rows, old = positions.get((member.path, member.part_index), ("", None, member))
-        has_same_axes = (old.axis_order, old.shape) == (member.axis_order, member.shape)
-        return {path: x[rows] for path, x in field[key].arrays.items()} if has_same_axes else None
+    old_members, kept = _index_members(plans), {}
+    states = values["bases" if isinstance(target, EigenbasisState) else "stacks"]
+    for member in (x for plan in new_plans for x in plan.members):
+        old, key, rows = old_members.get((member.path, member.part_index), (None, "", None))
+        if old and (old.axis_order, old.shape) == (member.axis_order, member.shape):
+            kept[member] = {path: x[rows] for path, x in states[key].arrays.items()}
+    if not isinstance(target, EigenbasisState):
+        stacks = restack_states(target.stacks, target.layout, kept)
+        return values.replace_children(stacks=stacks, layout=target.layout)
 
     def unstack_buffer(buffer: SourceNode) -> SourceNode:
         if "stacks" not in buffer.fields or "layout" in buffer.children:
             return buffer
-        stacks = {
-            path: copy_to_host(decode_array(x)) for path, x in buffer["stacks"].arrays.items()
-        }
+        stacks = buffer["stacks"].map_arrays(lambda _, x: copy_to_host(decode_array(x)))
         parts, axes = defaultdict(list), {}
-        for (path, _), (key, rows, member) in sorted(positions.items()):
-            parts[path].append(member.from_matrices(stacks[key,][rows]))
+        for (path, _), (member, key, rows) in sorted(old_members.items()):
+            parts[path].append(member.from_matrices(stacks.arrays[key,][rows]))
             axes[path] = member.role.split_axis or 0
         leaves = {path: np.concatenate(arrays, axes[path]) for path, arrays in parts.items()}
         return SourceNode.from_arrays(buffer.path, buffer["leaves"].arrays | leaves)
 
-    if isinstance(target, EigenbasisState):
-        inner_state = values["inner_state"].map_nodes(unstack_buffer)
-        return restack_eigenbasis(
-            values.replace_children(inner_state=inner_state), target, find_arrays
-        )
-    stacks = restack_states(target.stacks, new_plans, find_arrays)
-    return values.replace_children(stacks=stacks, layout=read_source(target.layout))
+    inner_state = values["inner_state"].map_nodes(unstack_buffer)
+    return restack_eigenbasis(values.replace_children(inner_state=inner_state), target, kept)

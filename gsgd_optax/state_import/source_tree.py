@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NoReturn
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 
 from gsgd_optax.core import trees
 from gsgd_optax.core.trees import Path, Tree
-from gsgd_optax.precision import storage
+from gsgd_optax.precision.storage import QuantizedTree
 
 
 def raise_mismatch(detail: str) -> NoReturn:
@@ -22,8 +23,9 @@ def normalize_path(path: Path) -> Path:
     return normalize_path(path[:-1]) if path[-1:] == ("value",) else path
 
 
-def index_leaves(tree: Tree, is_leaf: Callable[[Any], bool] | None = None) -> dict[Path, Any]:
-    return {normalize_path(path): x for path, x in trees.index_by_path(tree, is_leaf).items()}
+def get_sort_key(key: str) -> str:
+    """Sort indices by their value and names alphabetically. A restore keeps no other order."""
+    return key.zfill(10) if key.isdecimal() else key
 
 
 def flatten_one_level(tree: Tree) -> tuple[dict[str, Any], Any]:
@@ -32,26 +34,15 @@ def flatten_one_level(tree: Tree) -> tuple[dict[str, Any], Any]:
     return {jax.tree_util.keystr(keys, simple=True): x for keys, x in pairs if keys}, structure
 
 
-def is_chain(keys: Any) -> bool:
+def is_chain(keys: Collection[str]) -> bool:
     return bool(keys) and all(key.isdecimal() for key in keys)
-
-
-def get_type_name(node: Any) -> str | None:
-    return type(node).__name__ if hasattr(node, "_fields") else None
-
-
-def decode_array(stored: Any) -> Any:
-    """One leaf of a source as an array of at least 32 bits, on the host or device that holds it."""
-    if isinstance(stored, storage.QuantizedTree):
-        return storage.unpack(stored)
-    return stored.astype(trees.get_working_dtype(stored)) if trees.is_float(stored) else stored
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SourceNode:
     """A subtree of the source. `array` is set at a leaf: an array, or one `QuantizedTree`."""
 
-    path: Path
+    path: Path = ()  # In the original source, also after a conversion has moved the node.
     children: dict[str, "SourceNode"] = dataclasses.field(default_factory=dict)
     array: Any = None
     type_name: str | None = None  # That of a NamedTuple.
@@ -59,11 +50,11 @@ class SourceNode:
     @classmethod
     def from_arrays(cls, path: Path, arrays: dict[Path, Any]) -> "SourceNode":
         """A node whose `arrays` are those given."""
-        if () in arrays:
+        if arrays.keys() == {()}:
             return cls(path, array=arrays[()])
-        groups: dict[str, dict[Path, Any]] = {}
-        for (key, *rest), array in arrays.items():
-            groups.setdefault(key, {})[tuple(rest)] = array
+        groups: dict[str, dict[Path, Any]] = defaultdict(dict)
+        for keys, array in arrays.items():
+            groups[keys[0] if keys else "value"][keys[1:]] = array  # Undoes `normalize_path`.
         return cls(path, {key: cls.from_arrays((*path, key), x) for key, x in groups.items()})
 
     @property
@@ -87,6 +78,7 @@ class SourceNode:
         return {key: child for key, child in self.children.items() if child.arrays}
 
     def __getitem__(self, key: str) -> "SourceNode":
+        """A child, or an empty node if there is none."""
         return self.children.get(key) or SourceNode((*self.path, key))
 
     def has_only_fields(self, *names: str) -> bool:
@@ -102,33 +94,33 @@ class SourceNode:
         return np.asarray(self.arrays[()]).item()
 
     def to_dicts(self) -> Any:
-        return (
-            {key: x.to_dicts() for key, x in self.fields.items()} if self.children else self.array
-        )
+        """The array, out of any box that holds it, or nested dicts of arrays."""
+        if self.arrays.keys() == {()}:
+            return self.arrays[()]
+        return {key: x.to_dicts() for key, x in self.fields.items()}
 
     def iterate_nodes(self) -> Iterator["SourceNode"]:
         yield self
         for child in self.children.values():
             yield from child.iterate_nodes()
 
-    def with_children(self, children: Any) -> "SourceNode":
-        """A node at this path, from nested dicts and lists of nodes. A None is left out."""
-        if isinstance(children, SourceNode):
-            return children
-        items = children.items() if isinstance(children, dict) else enumerate(children)
-        return SourceNode(
-            self.path, {str(k): self.with_children(x) for k, x in items if x is not None}
-        )
-
-    def replace_children(self, /, **children: Any) -> "SourceNode":
-        new = self.with_children(self.children | children).children
-        return dataclasses.replace(self, children=new)
+    def replace_children(self, /, **children: Tree) -> "SourceNode":
+        """This node with other children, each of which is what `read_source` takes."""
+        new = {key: read_source(x, (*self.path, key)) for key, x in children.items()}
+        return dataclasses.replace(self, children=self.children | new)
 
     def map_nodes(self, function: Callable[["SourceNode"], "SourceNode"]) -> "SourceNode":
-        """Replace each node by `function(node)`, after its children, in the order of a chain."""
-        keys = sorted(self.children, key=int) if is_chain(self.children) else self.children
-        children = {key: self.children[key].map_nodes(function) for key in keys}
-        return function(dataclasses.replace(self, children=children))
+        """Replace each inner node by `function(node)`, after its children."""
+        children = {key: x.map_nodes(function) for key, x in self.children.items()}
+        return function(dataclasses.replace(self, children=children)) if children else self
+
+    def map_fields(self, function: Callable[..., Any], names: Collection[str]) -> "SourceNode":
+        """Replace each outermost node with one of these names by `function(name, node)`."""
+        children = {
+            key: function(key, x) if key in names else x.map_fields(function, names)
+            for key, x in self.children.items()
+        }
+        return dataclasses.replace(self, children=children)
 
     def map_arrays(self, function: Callable[[Path, Any], Any], path: Path = ()) -> "SourceNode":
         """Replace each leaf by `function(normalized path, leaf)`. None removes it."""
@@ -139,6 +131,9 @@ class SourceNode:
 
 
 def read_source(tree: Tree, path: Path = ()) -> SourceNode:
+    """The node of a pytree, whose leaves are arrays, numbers or nodes."""
+    if isinstance(tree, SourceNode):
+        return tree
     if jax.tree_util.all_leaves([tree]):
         array = tree if isinstance(tree, jax.Array) else np.asarray(tree)
         if isinstance(array, np.ndarray) and array.dtype.kind in "OSU":
@@ -147,16 +142,17 @@ def read_source(tree: Tree, path: Path = ()) -> SourceNode:
                 f"{type(tree).__name__}: pass an optimizer's state, restored from its file."
             )
         return SourceNode(path, array=array)
-    children = {key: read_source(x, (*path, key)) for key, x in flatten_one_level(tree)[0].items()}
-    node = SourceNode(path, children, type_name=get_type_name(tree))
-    if "block_bounds" in node.fields and node.has_only_fields("codes", "block_bounds"):
-        return combine_codes(node, "block_bounds", storage.QuantizedTree)
-    return node
+    subtrees = flatten_one_level(tree)[0]
+    children = {x: read_source(subtrees[x], (*path, x)) for x in sorted(subtrees, key=get_sort_key)}
+    type_name = type(tree).__name__ if hasattr(tree, "_fields") else None
+    return combine_codes(SourceNode(path, children, None, type_name), "block_bounds", QuantizedTree)
 
 
-def combine_codes(node: SourceNode, scale_key: str, combine: Any) -> SourceNode:
-    """An int8 buffer as one tree, with the codes and the scales of each leaf combined."""
+def combine_codes(node: SourceNode, scale_key: str, combine: Callable[..., Any]) -> SourceNode:
+    """Make an int8 buffer one tree of `combine(codes, scales)`. Any other node is unchanged."""
     scales = node[scale_key]
+    if not scales.arrays or not node.has_only_fields("codes", scale_key):
+        return node
 
     def combine_leaf(path: Path, codes: Any) -> Any:
         if path not in scales.arrays:

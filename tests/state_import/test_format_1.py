@@ -189,6 +189,14 @@ def test_auto_keeps_its_count_moments_and_basis(name):
         chex.assert_trees_all_close(actual, expected, rtol=tolerance, atol=1e-4)
 
 
+def test_auto_may_follow_other_optimizers():
+    names = "eigenbasis-float32-None", "auto-float32-None"
+    optimizer = optax.chain(*(read_case(name)[0] for name in names))
+    params = read_case(names[0])[1]
+    state = gx.import_state(optimizer, params, [read_case(name)[2]["state"] for name in names])
+    chex.assert_trees_all_equal(state, tuple(import_case(name)[1] for name in names))
+
+
 def test_moments_leave_a_basis_whose_axis_is_no_longer_rotated():
     optimizer, params, entry = read_case("eigenbasis-float32-None")
     stored = entry["state"]["0"]["kept"]

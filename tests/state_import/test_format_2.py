@@ -85,6 +85,24 @@ def test_auto_keeps_its_moments_and_its_count_and_goes_on_training(name):
     assert runs.compute_relative_error(actual, ENTRIES[name]["continued_params"], params) < 0.5
 
 
+def test_arrays_may_be_in_the_boxes_of_nnx():
+    optimizer, params, state = import_case("auto-float32-None")
+    boxed = jax.tree.map(lambda x: {"value": x}, ENTRIES["auto-float32-None"]["state"])
+    chex.assert_trees_all_equal(gx.import_state(optimizer, params, boxed), state)
+
+
+def test_only_the_chain_with_auto_is_converted_as_auto():
+    auto, params, expected = import_case("auto-float32-None")
+    other = optax.chain(gx.scale_by_initial_rms(), gx.lr_schedule(0.1))
+    optimizer = optax.chain(auto, other)
+    stage, schedule = runs.restore_untyped(other.init(params)).values()
+    stage["values"]["initial_rms"] = np.full((len(jax.tree.leaves(params)), 1), 0.5, np.float32)
+    source = [ENTRIES["auto-float32-None"]["state"], [stage, schedule]]
+    state = gx.import_state(optimizer, params, source, step_count=cases.STORED_STEP_COUNT)
+    chex.assert_trees_all_equal(state[0], expected)
+    np.testing.assert_array_equal(runs.flatten(state[1][0].values), 0.5)
+
+
 def test_the_second_moment_of_auto_leaves_the_basis_of_a_wide_matrix(monkeypatch):
     rotated = optax.tree.get(import_case("auto-float32-None")[2], "EigenbasisState")
     monkeypatch.setattr("gsgd_optax.presets.auto._MAX_ROTATED_WIDTH", 1)

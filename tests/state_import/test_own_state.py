@@ -49,6 +49,9 @@ FACTORIES = {
     "adafactor": lambda **x: gx.adafactor(0.1, 2, momentum=0.5, **x),
     "averaged": lambda **x: gx.average_params(gx.nesterov(0.1, **x)),
     "chain": make_chain,
+    "nested_chain": lambda **_: optax.chain(
+        gx.rescale_gradient(), optax.chain(gx.scale_by_initial_rms(), gx.lr_schedule(0.1))
+    ),
     "scalars_only": lambda **_: gx.lr_schedule(0.1),
     "custom_preset": lambda **x: gx.extend.make_preset(make_chain(**x)),
     "wrapped": lambda **x: optax.MultiSteps(optax.inject_hyperparams(gx.adam)(0.1, **x), 2),
@@ -81,6 +84,14 @@ def test_state_survives_a_round_trip_through_int8(name):
     source = fill_state(wide.init(params))
     state = gx.import_state(wide, params, gx.import_state(compact, params, source))
     chex.assert_trees_all_close(state, source, rtol=1 / 16)
+
+
+def test_named_chain_opens_after_a_restore_has_sorted_its_names():
+    params = runs.make_tree(0)
+    optimizer = optax.named_chain(("b", gx.soap(0.1)), ("a", gx.soap(0.1, roles="vector")))
+    source = fill_state(optimizer.init(params))
+    untyped = {name: runs.restore_untyped(state) for name, state in source.items()}
+    chex.assert_trees_all_equal(gx.import_state(optimizer, params, untyped), source)
 
 
 def test_orbax_restore_without_a_target(tmp_path):

@@ -91,6 +91,14 @@ def test_format_2_keeps_its_bases_under_its_own_roles_and_else_only_its_second_m
     np.testing.assert_array_equal(nu.leaves["A_log"], stored_nu["A_log"])
 
 
+def test_a_leaf_named_value_keeps_its_moments_beside_a_leaf_whose_role_changes():
+    params = runs.make_tree(0, shapes={"kernel": (4, 3), "query": (3,), "value": (3,)})
+    old, new = gx.soap(0.1), gx.soap(0.1, roles={"kernel": "vector"})
+    source = jax.tree.map(lambda x: x + 1, old.init(params))
+    nu = optax.tree.get(gx.import_state(new, params, source), "nu")
+    chex.assert_trees_all_equal(nu.leaves, jax.tree.map(np.ones_like, params))
+
+
 @pytest.mark.parametrize("state_dtype", [None, jnp.int8])
 def test_todays_state_keeps_the_bases_of_the_leaves_whose_roles_stay(state_dtype):
     make = functools.partial(gx.auto, 100, state_dtype=state_dtype)

@@ -11,6 +11,7 @@ from gsgd_optax.core.trees import Tree
 from gsgd_optax.stages.quasi_newton import QuasiNewtonState
 from gsgd_optax.stages.quasi_newton.curvature import CurvaturePairs
 from gsgd_optax.stages.quasi_newton.packing import Packing
+from gsgd_optax.state_import.source_tree import normalize_path, read_source
 
 _MEASURED, _UNKNOWN = 0, 3  # The stored status of the base's gradient. 1 and 2 are interpolated.
 
@@ -45,10 +46,10 @@ def convert_quasi_newton_state(stored: dict[str, Any], target: QuasiNewtonState)
 
 
 def _read_leaves(stored: Tree, weights: Tree, stack_ndim: int = 0) -> list[np.ndarray]:
-    """The stored arrays in the order of `weights`. A Flax box is stored as a dict with `value`."""
-    arrays, leaves = trees.index_by_path(stored), []
+    """The stored arrays in the order of `weights`."""
+    arrays, leaves = read_source(stored).arrays, []
     for path, weight in trees.index_by_path(weights).items():
-        array = arrays.get(path, arrays.get((*path, "value")))
+        array = arrays.get(normalize_path(path))
         if array is None or np.shape(array)[stack_ndim:] != weight.shape:
             raise ValueError(
                 f"The stored quasi_newton state has {'no array' if array is None else array.shape} "
@@ -65,17 +66,17 @@ def _convert_pairs(stored: dict[str, Any], target: QuasiNewtonState) -> Curvatur
     order = oldest_first[np.diag(r_inverse)[oldest_first] != 0][-memory:]
     padding = (memory - len(order), 0)
 
-    def reorder(array: np.ndarray) -> np.ndarray:
+    def reorder_pairs(array: np.ndarray) -> np.ndarray:
         return np.pad(array[order], [padding] + [(0, 0)] * (array.ndim - 1))
 
     def convert_stacks(stacks: Tree) -> Any:
-        leaves = [jnp.asarray(reorder(x)) for x in _read_leaves(stacks, target.base, 1)]
+        leaves = [jnp.asarray(reorder_pairs(x)) for x in _read_leaves(stacks, target.base, 1)]
         return jax.vmap(Packing(jax.tree.leaves(target.base)).pack_leaves)(leaves)
 
     return CurvaturePairs(
         steps=convert_stacks(stored["s"]),
         grad_changes=convert_stacks(stored["y"]),
         r_inverse=jnp.asarray(np.pad(r_inverse[np.ix_(order, order)], padding)),
-        step_weights=jnp.asarray(reorder(np.asarray(stored["scale"] * stored["cos"]))),
+        step_weights=jnp.asarray(reorder_pairs(np.asarray(stored["scale"] * stored["cos"]))),
         newest_index=jnp.asarray(memory - 1),
     )
