@@ -66,9 +66,8 @@ def main(argv: list[str] | None = None) -> None:
             progress=False,
         )
         history = runs[name].history
-        print(
-            f"{name:<16}{history['loss'][-1]:>15.4f}{1 - history['error'][-1]:>20.1%}", flush=True
-        )
+        loss, accuracy = history["loss"][-1], 1 - history["error"][-1]
+        print(f"{name:<16}{loss:>15.4f}{accuracy:>20.1%}", flush=True)
 
     figure = Figure(figsize=(10, 4), layout="constrained")
     left, right = figure.subplots(1, 2)

@@ -53,16 +53,16 @@ def convergence(
 ) -> Any:
     r"""Plot $F(W_k)$, or the gap $F(W_k) - F^*$ if `minimum` is given, on a log scale.
 
-    `runs` is a `fit` result, or a dict from labels to results or to arrays of losses.
+    `runs` is a `fit` result, or a dict from labels to results or to arrays of losses. `key`
+    selects another column of each result's `history`.
 
     Examples:
         >>> ax = gx.plot.convergence({"slow": [3.0, 2.5], "fast": [3.0, 2.1]}, minimum=2.0)
         >>> print(ax.lines[0].get_ydata())
         [1. 0.5]
     """
-    return _plot_curves(
-        runs, key, minimum or 0.0, key if minimum is None else f"{key} − minimum", ax
-    )
+    label = key if minimum is None else f"{key} − minimum"
+    return _plot_curves(runs, key, minimum or 0.0, label, ax)
 
 
 def learning_rates(runs: Runs, *, ax: Any = None) -> Any:
@@ -123,9 +123,8 @@ def sweep(result: SweepResult, along: str | None = None, *, ax: Any = None) -> A
     lines: dict[str, list[tuple[Any, float]]] = {}
     for point, loss in zip(result.hyperparams, result.losses, strict=True):
         label = ", ".join(f"{name}={value}" for name, value in point.items() if name != along)
-        lines.setdefault(label, []).append(
-            (point[along] if is_numeric else str(point[along]), loss)
-        )
+        position = point[along] if is_numeric else str(point[along])
+        lines.setdefault(label, []).append((position, loss))
     for label, pairs in lines.items():
         x, y = map(np.array, zip(*sorted(pairs), strict=True))
         (line,) = ax.plot(x, np.where(np.isinf(y), np.nan, y), "o-", label=label)

@@ -1,5 +1,6 @@
-"""Test problems, each with its loss, data and start ready for `fit`."""
+"""Test problems, each with the loss, initial weights and data that `fit` takes."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -28,13 +29,13 @@ class Problem:
     r"""A loss $F(W)$, and what is known about it. Arrays are float64 if JAX's x64 mode is on.
 
     Attributes:
-        loss: `loss(params, batch)`.
-        params: The start.
-        data: The samples. A deterministic function has one, which it ignores.
-        L: A bound on the curvature from above.
-        mu: A bound on the curvature from below.
-        optimum: The minimizer.
-        minimum: The least loss.
+        loss: The function `loss(params, batch)`.
+        params: The initial weights.
+        data: The samples. A problem without data has one placeholder, which its loss ignores.
+        L: An upper bound on the curvature, or None if it is unknown, as for the next three.
+        mu: A lower bound on the curvature.
+        optimum: The weights that minimize the loss.
+        minimum: The loss at `optimum`.
 
     Examples:
         >>> p = gx.problems.least_squares(condition=10)
@@ -56,9 +57,8 @@ class Problem:
         return self.loss(params, self.data)
 
 
-def _function(
-    f: Callable[[jax.Array], jax.Array], start: Any, optimum: Any, **known: Any
-) -> Problem:
+def _make_problem(f: Callable[..., Any], start: Any, optimum: Any, **known: Any) -> Problem:
+    """A problem with no data, whose loss is `f(params)`."""
     start, optimum = jnp.asarray(start, float), jnp.asarray(optimum, float)
     return Problem(lambda x, _: f(x), start, jnp.zeros(1), optimum=optimum, **known)
 
@@ -89,14 +89,12 @@ def least_squares(
     y = x @ rng.normal(size=features) + noise * rng.normal(size=samples)
     optimum = np.linalg.lstsq(x, y)[0]
 
-    def loss(w: jax.Array, batch: Tree) -> jax.Array:
+    def compute_loss(w: jax.Array, batch: Tree) -> jax.Array:
         return jnp.mean((batch[0] @ w - batch[1]) ** 2) / 2
 
     minimum = float(np.mean((x @ optimum - y) ** 2) / 2)
-    data = jnp.asarray(x), jnp.asarray(y)
-    return Problem(
-        loss, jnp.zeros(features), data, 1.0, 1 / condition, jnp.asarray(optimum), minimum
-    )
+    start, data = jnp.zeros(features), (jnp.asarray(x), jnp.asarray(y))
+    return Problem(compute_loss, start, data, 1.0, 1 / condition, jnp.asarray(optimum), minimum)
 
 
 def softmax_regression(
@@ -118,30 +116,27 @@ def softmax_regression(
         labels = np.arange(500) % 5
         data = 0.5 * rng.normal(size=(5, 20))[labels] + rng.normal(size=(500, 20)), labels
     x, labels = np.asarray(data[0], np.float64), np.asarray(data[1])
-    if (
-        x.ndim != 2
-        or labels.shape != x.shape[:1]
-        or labels.dtype.kind not in "iu"
-        or labels.min() < 0
-    ):
+    has_valid_shapes = x.ndim == 2 and labels.shape == x.shape[:1]
+    if not has_valid_shapes or labels.dtype.kind not in "iu" or labels.min() < 0:
         raise ValueError(
             "data must be features of shape (N, d) and N integer labels from 0, got shapes "
             f"{x.shape} and {labels.shape} with {labels.dtype} labels"
         )
 
-    def loss(w: jax.Array, batch: Tree) -> jax.Array:
+    def compute_loss(w: jax.Array, batch: Tree) -> jax.Array:
         entropy = optax.softmax_cross_entropy_with_integer_labels(batch[0] @ w, batch[1])
         return jnp.mean(entropy) + l2 / 2 * jnp.sum(w * w)
 
     smoothness = float(np.linalg.norm(x, 2) ** 2 / (2 * len(x)) + l2)
     start = jnp.zeros((x.shape[1], int(labels.max()) + 1))
-    return Problem(loss, start, (jnp.asarray(x), jnp.asarray(labels)), smoothness, l2)
+    return Problem(compute_loss, start, (jnp.asarray(x), jnp.asarray(labels)), smoothness, l2)
 
 
 def huber(delta: float) -> Problem:
     r"""$x^2/2$ for $|x| \le \delta$ and $\delta|x| - \delta^2/2$ beyond, from $x_0 = 1$.
 
-    With the right $\delta$ it is the exact worst case of several methods after $n$ steps.
+    This is Huber's loss. It is the exact worst case of several methods after $n$ steps, such as
+    gradient descent for $\delta = 1 / (2n + 1)$.
 
     Examples:
         >>> p = gx.problems.huber(1 / (2 * 2 + 1))
@@ -149,14 +144,15 @@ def huber(delta: float) -> Problem:
         0.1000
     """
     check_positive.constant(delta=delta)
-    return _function(lambda x: optax.huber_loss(x, delta=delta), 1, 0, L=1.0, mu=0.0, minimum=0.0)
+    f = functools.partial(optax.huber_loss, delta=delta)
+    return _make_problem(f, 1, 0, L=1.0, mu=0.0, minimum=0.0)
 
 
 def tridiagonal(dimension: int) -> Problem:
     r"""Nesterov's worst function, $x^TAx/8 - x_1/4$ with $A = \mathrm{tridiag}(-1,2,-1)$.
 
-    In $T$ steps, with a dimension of $2T + 1$, no gradient method gets the gap below
-    $3LR^2/32(T+1)^2$.
+    In $T$ steps, with a dimension of $2T + 1$, no gradient method gets within $3LR^2/32(T+1)^2$ of
+    the minimum, where $R$ is the distance from the start to the optimum.
 
     Examples:
         >>> print(gx.problems.tridiagonal(3).optimum)
@@ -169,7 +165,7 @@ def tridiagonal(dimension: int) -> Problem:
 
     optimum = 1 - np.arange(1, dimension + 1) / (dimension + 1)
     mu, minimum = float(np.sin(np.pi / (2 * dimension + 2)) ** 2), float(-optimum[0] / 8)
-    return _function(f, np.zeros(dimension), optimum, L=1.0, mu=mu, minimum=minimum)
+    return _make_problem(f, np.zeros(dimension), optimum, L=1.0, mu=mu, minimum=minimum)
 
 
 def heavy_ball_cycle() -> Problem:
@@ -185,7 +181,7 @@ def heavy_ball_cycle() -> Problem:
     def f(x: jax.Array) -> jax.Array:
         return 12.5 * x**2 - 12 * jax.nn.relu(x - 1) ** 2 + 12 * jax.nn.relu(x - 2) ** 2
 
-    return _function(f, 3.3, 0, L=25.0, mu=1.0, minimum=0.0)
+    return _make_problem(f, 3.3, 0, L=25.0, mu=1.0, minimum=0.0)
 
 
 def rosenbrock(dimension: int = 2) -> Problem:
@@ -201,4 +197,4 @@ def rosenbrock(dimension: int = 2) -> Problem:
     def f(x: jax.Array) -> jax.Array:
         return jnp.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
 
-    return _function(f, np.resize([-1.2, 1.0], dimension), np.ones(dimension), minimum=0.0)
+    return _make_problem(f, np.resize([-1.2, 1.0], dimension), np.ones(dimension), minimum=0.0)

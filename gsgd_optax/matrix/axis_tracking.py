@@ -91,6 +91,8 @@ def get_product_axes(operation: Operation, value: Value) -> tuple[Sequence[int],
 def map_layout(operation: Operation, value: Value, layout: Layout, shape: Shape) -> Layout | None:
     """The layout of an output with `shape`, for a product, a `gather` or one of `VIEWS`."""
     name, params = operation.name, operation.params
+    if name in ELEMENTWISE and shape == value.shape:
+        return layout
     sources: Sequence[int] = range(len(layout))
     targets: Sequence[int] = range(len(shape))
     if name in ("reshape", "squeeze"):

@@ -14,13 +14,15 @@ from gsgd_optax.matrix.roles import infer_roles, split_model
 def describe_params(params: Tree, roles: Any = None) -> None:
     r"""Print the role, fan-in, fan-out and batch size that the matrix optimizers use for each $W$.
 
-    The last column is the role's source: inferred, traced by `trace_roles`, or an override.
+    Use it to check the roles of a new model. The last column shows whether a role was inferred
+    from names and shapes, traced by `trace_roles`, or given as an override.
 
     Args:
         params: Any pytree of weights, or an NNX model.
-        roles: Overrides, as the optimizers take them: a pytree with the structure of `params`, a
-            prefix or a part of it, or a function of a path such as `"block/mlp/kernel"`. Each entry
-            is a kind, a `ParamRole`, or None to keep the inferred role.
+        roles: Overrides, as the optimizers take them. This is a pytree with the structure of
+            `params` or of a part of it, or a function of a path such as `"block/mlp/kernel"`. An
+            entry is a name such as `"head"`, a `ParamRole`, or None to keep the inferred role. An
+            entry in place of a subtree applies to all its leaves.
 
     Examples:
         >>> gx.describe_params({"embed": jnp.ones((100, 8)), "w": jnp.ones((8, 32))})

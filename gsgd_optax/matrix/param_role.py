@@ -11,7 +11,9 @@ MATRIX_KINDS = ("matrix", "head")  # The weights that multiply a layer's input.
 
 @dataclass(frozen=True)
 class ParamRole:
-    r"""How the matrix optimizers treat one leaf $W$. Axes in neither list are batch axes.
+    r"""How `muon`, `soap`, `shampoo` and `auto` treat one leaf $W$, as an entry of their `roles=`.
+
+    An axis that is neither fan-in nor fan-out is a batch axis, with one matrix at each index.
 
     Attributes:
         kind: `"vector"`, `"embedding"`, `"head"` or `"matrix"`.
@@ -19,7 +21,8 @@ class ParamRole:
         fan_out_axes: The axes of the layer's output.
         split_axis: A fan-in or fan-out axis of a fused kernel, whose parts are separate matrices.
         split_sizes: The lengths of the consecutive parts of `split_axis`.
-        is_tied: Whether an embedding is the output layer too. None means: if no leaf is a head.
+        is_tied: Whether an embedding is the output layer too. By default it is, unless some other
+            leaf is a head.
         source: `"inferred"`, `"traced"` or `"override"`. Comparison ignores it.
 
     Examples:

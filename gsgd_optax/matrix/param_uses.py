@@ -51,15 +51,11 @@ def classify_uses(
             yield from products
         elif rows:
             columns = get_leaf_axes(output_layout, range(len(output_layout)))
-            yield (
-                operation,
-                ParamRole("embedding", rows, columns, source="traced") if columns else VECTOR,
-            )
+            embedding = ParamRole("embedding", rows, columns, source="traced")
+            yield operation, embedding if columns else VECTOR
         else:
-            yield (
-                operation,
-                _classify_product(operation, value, layout, output_layout, shape, rank_axes),
-            )
+            role = _classify_product(operation, value, layout, output_layout, shape, rank_axes)
+            yield operation, role
 
 
 def _is_weight_view(operation: Operation, value: Value) -> bool:
@@ -107,11 +103,10 @@ def _classify_product(
     role = ParamRole("embedding" if is_one_hot else "matrix", fan_in, fan_out, source="traced")
     for axis in fan_in + fan_out:  # An axis without its outermost factor is divided into groups.
         if {factor.span for factor in factors if factor.leaf_axis == axis} == {0}:
+            if group_count > 1 and value.shape[summed[0]] == 1:  # A depthwise convolution.
+                return VECTOR
             size = math.prod(factor.size for factor in factors if factor.leaf_axis == axis)
-            is_depthwise = group_count > 1 and value.shape[summed[0]] == 1
-            return (
-                VECTOR if is_depthwise else add_split(role, {axis: [size] * (shape[axis] // size)})
-            )
+            return add_split(role, {axis: [size] * (shape[axis] // size)})
     return role if is_one_hot else add_split(role, find_split(output, output_layout))
 
 

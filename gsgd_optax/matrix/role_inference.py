@@ -143,21 +143,16 @@ def _is_output_first(
     leaf: _Leaf, bias_shape: Shape, shapes: dict[Path, Shape], is_flax: bool
 ) -> bool:
     """Whether fan-out comes before fan-in, as in Equinox and PyTorch."""
-    shape = leaf.shape
-    if (
-        len(shape) == 2
-        and leaf.name in ("weight", "kernel")
-        and bias_shape in (shape[:1], shape[1:])
-    ):
+    shape, is_kernel = leaf.shape, leaf.name in ("weight", "kernel")
+    if is_kernel and len(shape) == 2 and bias_shape in (shape[:1], shape[1:]):
         if shape[0] != shape[1]:
             return bias_shape == shape[:1]
         qkv = shapes.get((*leaf.path[:-2], "c_attn", "weight"), (0,))
         if qkv[-1] == 3 * qkv[0] > 0:  # A square kernel has the layout of the fused one beside it.
             return False
     if leaf.module == "experts" and leaf.name.endswith("_proj") and not is_flax:
-        gate_up, down = (
-            shapes.get((*leaf.path[:-1], x), ()) for x in ("gate_up_proj", "down_proj")
-        )
+        gate_up = shapes.get((*leaf.path[:-1], "gate_up_proj"), ())
+        down = shapes.get((*leaf.path[:-1], "down_proj"), ())
         return not (gate_up and down[1:] and gate_up[-1] == 2 * down[-2])
     return bool(_OUTPUT_FIRST.fullmatch(leaf.name))
 
@@ -183,11 +178,11 @@ def _infer_layer(leaf: _Leaf, bias_shape: Shape, is_output_first: bool) -> tuple
         is_conv = "conv" in leaf.owner_type + leaf.module or (ndim > 3 and not is_stack)
         output_axis = 0 if is_conv else ndim - 2
         return kind, range(output_axis + 1, ndim), range(output_axis, output_axis + 1)
-    first_input_axis, first_output_axis = _split_axes(leaf, bias_shape)
+    first_input_axis, first_output_axis = _find_axis_boundaries(leaf, bias_shape)
     return kind, range(first_input_axis, first_output_axis), range(first_output_axis, ndim)
 
 
-def _split_axes(leaf: _Leaf, bias_shape: Shape) -> tuple[int, int]:
+def _find_axis_boundaries(leaf: _Leaf, bias_shape: Shape) -> tuple[int, int]:
     """Where fan-in and fan-out start, in Flax's layout of (*batch, *fan-in, *fan-out)."""
     shape, ndim = leaf.shape, len(leaf.shape)
     if ndim == 2:
@@ -204,9 +199,8 @@ def _split_axes(leaf: _Leaf, bias_shape: Shape) -> tuple[int, int]:
     if leaf.matches_pattern(_ATTENTION_INPUT) and shape[-3] >= shape[-2]:
         return ndim - 3, ndim - 2
     is_attention = "att" in "/".join(leaf.path) and shape[-2] < shape[-1]
-    if leaf.matches_pattern(_ATTENTION_OUTPUT) and (
-        is_attention or shape[-3] * shape[-2] == shape[-1]
-    ):
+    merges_heads = is_attention or shape[-3] * shape[-2] == shape[-1]
+    if leaf.matches_pattern(_ATTENTION_OUTPUT) and merges_heads:
         return ndim - 3, ndim - 1
     return (0 if _is_convolution(leaf) else ndim - 2), ndim - 1
 

@@ -20,28 +20,12 @@ __all__ = ["ParamRole", "infer_roles", "split_model"]
 def infer_roles(params: Tree, roles: Any = None) -> Tree:
     """A `ParamRole` at each leaf of `params`. `roles` overrides them, as in `describe_params`."""
     leaves = [(trees.get_path(keys), x) for keys, x in jax.tree.leaves_with_path(params)]
-    overrides = (
-        {} if trees.is_function(roles, params) else trees.index_by_path(roles, trees.is_none)
-    )
-    unknown_paths = overrides.keys() - {
-        path[:n] for path, _ in leaves for n in range(len(path) + 1)
-    }
-    if unknown_paths and leaves and not _has_hidden_leaves(params):
-        raise ValueError(
-            f"roles names {trees.format_path(min(unknown_paths))}, which params lacks: give it the "
-            "structure of params, or of a part of them."
-        )
-    leaf_roles = []
-    for (path, x), role in zip(leaves, infer_leaf_roles(params), strict=True):
-        if trees.is_function(roles, params):
-            override = roles(trees.format_path(path))
-        else:
-            override = next(iter(trees.look_up_prefix(overrides, path)), None)
-        leaf_roles.append(
-            role
-            if override is None
-            else _apply_override(path, get_trained_shape(x), role, override)
-        )
+    overrides = _read_overrides(roles, params, [path for path, _ in leaves])
+    entries = zip(leaves, infer_leaf_roles(params), overrides, strict=True)
+    leaf_roles = [
+        role if override is None else _apply_override(path, get_trained_shape(x), role, override)
+        for (path, x), role, override in entries
+    ]
     is_tied = all(role.kind != "head" for role in leaf_roles)
     leaf_roles = [replace(x, is_tied=is_tied) if x.is_tied is None else x for x in leaf_roles]
     return jax.tree.unflatten(jax.tree.structure(params), leaf_roles)
@@ -54,6 +38,20 @@ def split_model(model: Any) -> tuple[Tree, Tree, Callable[[Tree, Tree], Any]]:
         return model, None, lambda params, _: params
     graph, params, other_state = nnx.split(model, nnx.Param, ...)
     return params, other_state, functools.partial(nnx.merge, graph)
+
+
+def _read_overrides(roles: Any, params: Tree, paths: list[Path]) -> list[Any]:
+    """The entry of `roles` for each of `paths`, or None."""
+    if trees.is_function(roles, params):
+        return [roles(trees.format_path(path)) for path in paths]
+    entries = trees.index_by_path(roles, trees.is_none)
+    unknown_paths = entries.keys() - {path[:n] for path in paths for n in range(len(path) + 1)}
+    if unknown_paths and paths and not _has_hidden_leaves(params):
+        raise ValueError(
+            f"roles names {trees.format_path(min(unknown_paths))}, which params lacks: give it the "
+            "structure of params, or of a part of them."
+        )
+    return [next(iter(trees.look_up_prefix(entries, path)), None) for path in paths]
 
 
 def _has_hidden_leaves(params: Tree) -> bool:

@@ -19,11 +19,12 @@ from gsgd_optax.matrix.roles import infer_roles, split_model
 
 
 def trace_roles(loss: Callable[..., Any], params: Tree, *args: Any) -> Tree:
-    r"""A tree for `roles=`, read from how `loss(params, *args)` uses each leaf $W$.
+    r"""Find the role of each leaf $W$ from how the loss uses it. Pass the result as `roles=`.
 
-    A product $xW$ makes a matrix, or a head if no layer follows it. A lookup $W_i$ makes an
-    embedding. A leaf with only element-wise uses is a vector, and any other keeps its inferred
-    role. The loss is traced and never run, so every array may be a `jax.ShapeDtypeStruct`.
+    A leaf in a product $xW$ is a matrix, or a head if no layer follows it. A leaf whose rows are
+    looked up is an embedding, and one that is only used element-wise is a vector. Any other leaf
+    keeps the role that is inferred from its name and shape. `loss(params, *args)` is traced and
+    never run, so every array may be a `jax.ShapeDtypeStruct`.
 
     Args:
         loss: A function that returns the loss, or a tuple that starts with it.

@@ -79,9 +79,9 @@ def _check_policy_inputs(nodes: list[StateNode]) -> None:
 
 
 def lookahead_params(params: Tree, opt_state: optax.OptState) -> Tree:
-    r"""The lookahead point $W_k + \beta_k (W_k - W_{k-1})$ of any chain with a `heavy_ball`.
+    r"""Return the lookahead point $W_k + \beta_k (W_k - W_{k-1})$ of a chain with a `heavy_ball`.
 
-    Leaves that are frozen, or that `at_lookahead` already holds at the point, pass through.
+    A leaf is unchanged if it is frozen, or if `at_lookahead` already holds it at that point.
 
     Examples:
         >>> opt = optax.chain(gx.heavy_ball(0.9), gx.lr_schedule(0.1))
@@ -105,12 +105,14 @@ def lookahead_params(params: Tree, opt_state: optax.OptState) -> Tree:
 
 
 def eval_params(params: Tree, opt_state: optax.OptState) -> Tree:
-    r"""The iterate $W_k$ to evaluate and export, for any optimizer.
+    r"""Return the weights $W_k$ to evaluate and export, for any optimizer.
 
-    It steps back from the lookahead point under `at_lookahead` and `nesterov`, gives the average
-    for `average_params` and optax's schedule-free optimizers, and else returns `params`. A state
-    type can choose the point itself, with a method `get_eval_params(weights)` that takes and
-    returns a dict from JAX key paths, as `jax.tree.leaves_with_path` gives them, to arrays.
+    For most optimizers these are `params`. Under `nesterov` and `at_lookahead`, `params` are the
+    lookahead point, and this steps back from it. For `average_params` and the schedule-free
+    optimizers it returns their average, and for `auto_full_batch` the best point so far.
+
+    Your own state type can choose the weights with a method `get_eval_params(weights)`. It takes
+    and returns a dict from JAX key paths, as `jax.tree.leaves_with_path` gives them, to arrays.
 
     Examples:
         >>> opt = gx.nesterov(0.1, 0.9)
@@ -130,13 +132,10 @@ def eval_params(params: Tree, opt_state: optax.OptState) -> Tree:
             chosen = node.values.get_eval_params(_WeightsByKeyPath(get_weights() | points, keys))
             points |= {trees.get_path(keys): x for keys, x in chosen.items()}
         elif isinstance(node.state, optax.contrib.ScheduleFreeState):
-            weights, b1 = get_weights() | points, get_array(node.state.b1)
-            for path, z in trees.index_by_path(node.state.z).items():
-                if path in weights:
-                    leaf_state = node.state._replace(b1=b1, z=z)
-                    points[path] = optax.contrib.schedule_free_eval_params(
-                        leaf_state, weights[path]
-                    )
+            weights = get_weights() | points
+            z = {k: x for k, x in trees.index_by_path(node.state.z).items() if k in weights}
+            state = node.state._replace(b1=get_array(node.state.b1), z=z)
+            points |= optax.contrib.schedule_free_eval_params(state, {k: weights[k] for k in z})
     return replace_leaves(params, points)
 
 
@@ -168,12 +167,13 @@ def get_learning_rate(opt_state: optax.OptState) -> jax.Array | None:
 
 
 def diagnostics(opt_state: optax.OptState, group: Any = None) -> dict[str, jax.Array]:
-    r"""The number of steps taken, and the $\alpha_k$ and $\beta_k$ of the last one.
+    r"""Return the step count, and the last step's learning rate $\alpha_k$ and momentum $\beta_k$.
 
     Args:
         opt_state: The state of an optimizer that has an `lr_schedule`.
-        group: Where there are several, a label of `optax.partition`; a tuple of labels for nested
-            partitions; or the index of one among chained `optax.masked` groups.
+        group: Which optimizer to read, if the state has several. It is a label of
+            `optax.partition`, a tuple of labels for nested partitions, or an index into a chain
+            of `optax.masked` optimizers.
 
     Returns:
         A dict with `step`, `learning_rate`, and `momentum` if there is a `heavy_ball`.

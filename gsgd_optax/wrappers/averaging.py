@@ -45,8 +45,9 @@ def average_params(optimizer: Any, decay: ScalarOrSchedule = 0.999) -> Transform
     $$\bar W \leftarrow \gamma \bar W + (1 - \gamma)\,W_k, \qquad
       \text{evaluated as } \bar W / (1 - \textstyle\prod \gamma)$$
 
-    Training is unchanged. It costs one copy of the weights, in float32 or wider. The schedule
-    `lambda k: k / (k + 1)` gives the uniform average.
+    The steps of `optimizer` are unchanged. The average takes one copy of the weights, in float32
+    or wider. `decay` is $\gamma$, a number or a function of the step. With
+    `lambda k: k / (k + 1)`, all iterates count equally.
 
     Examples:
         >>> opt = gx.average_params(gx.sgd(1.0), decay=0.5)

@@ -20,10 +20,10 @@ def _find_quasi_newton_states(opt_state: optax.OptState) -> list[QuasiNewtonStat
 def compute_projected_gradient_norm(
     grads: Tree, params: Tree, opt_state: optax.OptState
 ) -> jax.Array:
-    r"""$\|W - \mathrm{project}(W - g)\|_\infty$, which is 0 at an optimum within the bounds.
+    r"""Measure convergence as $\|W - \mathrm{project}(W - g)\|_\infty$, which is 0 at an optimum.
 
-    For the weights that `auto_full_batch` trains, $W$ is the point that `eval_params` returns. For
-    all others the norm is that of `grads`.
+    For the weights that `auto_full_batch` trains, $W$ is the point that `eval_params` returns, and
+    the projection clips to the bounds. Any other weight counts with its largest gradient.
 
     Args:
         grads: The gradient that the last `update` received.
