@@ -29,17 +29,19 @@ def convert_format_2(source: SourceNode, target: Any) -> SourceNode:
     def convert_node(node: SourceNode) -> SourceNode:
         nonlocal have_roles_changed, needs_gradient_scale
         if "steps_to_refresh" in node.fields and (match := next(eigenbases, None)):
+            initial, auto = match
             if not _is_unstacked(node):
                 return node
-            bases = _find_bases(node["bases"], match[0], is_auto=bool(match[1]))
+            bases = _find_bases(node["bases"], initial, is_auto=bool(auto))
             have_roles_changed = bases is None
-            return restack_eigenbasis(node, match[0], bases or {})
+            return restack_eigenbasis(node, initial, bases or {})
         if node.has_only_fields("row_nu") and (rows := next(row_moments, None)):
             return _convert_row_moments(node, rows)
         if node.has_only_fields("initial_rms") and (match := next(rms_states, None)):
+            rms, auto = match
             if np.ndim(node["initial_rms"].to_dicts()) != 2:
                 return node
-            rms, needs_gradient_scale = match[0], bool(match[1])
+            needs_gradient_scale = bool(auto)
             return read_source(rms) if have_roles_changed else _convert_initial_rms(node, rms)
         if needs_gradient_scale and is_chain(node.children):  # The chain around that stage.
             needs_gradient_scale = False

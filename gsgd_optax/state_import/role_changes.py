@@ -55,11 +55,12 @@ def _convert_muon(groups: SourceNode, target: dict[str, Any]) -> SourceNode:
     # The result is built from the target, since a restore may drop a buffer that has no leaves.
     chains = {label: list(iterate_values(group, tuple)) for label, group in target.items()}
     initial = read_source(chains, groups.path)
-    old, new = ([_find_buffer(x[label], "mu") for label in MUON_LABELS] for x in (groups, initial))
-    mu, nu = old[0] | old[1], dict(_find_buffer(groups["auxiliary"], "nu"))
-    if old[0].keys() == new[0].keys() or mu.keys() != new[0].keys() | new[1].keys():
+    old_muon, old_adam = (_find_buffer(groups[label], "mu") for label in MUON_LABELS)
+    new_muon, new_adam = (_find_buffer(initial[label], "mu").keys() for label in MUON_LABELS)
+    mu, nu = old_muon | old_adam, dict(_find_buffer(groups["auxiliary"], "nu"))
+    if old_muon.keys() == new_muon or mu.keys() != new_muon | new_adam:
         return groups
-    for path in new[1].keys() - nu.keys():
+    for path in new_adam - nu.keys():
         squares = abs(decode_array(mu[path])) ** 2
         nu[path] = squares + _NOISE_RATIO * squares.mean()
     buffers = {"mu": mu, "nu": nu}
