@@ -33,9 +33,9 @@ LOSS_TOLERANCE = 5e-3
 
 
 def load_model(directory: str, config: ModelConfig, mesh: jax.sharding.Mesh) -> GPT:
-    # The abstract state has shapes, dtypes and shardings on `mesh`, but allocates no weights.
-    graph, abstract_state = nnx.get_abstract_model(lambda: GPT(config, nnx.Rngs(0)), mesh)
-    return gx.load_params(directory, nnx.merge(graph, abstract_state))
+    with jax.set_mesh(mesh):
+        # The abstract model has shapes, dtypes and shardings, but allocates no weights.
+        return gx.load_params(directory, nnx.eval_shape(lambda: GPT(config, nnx.Rngs(0))))
 
 
 def verify_model(model: GPT, directory: str) -> None:

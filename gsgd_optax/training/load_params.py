@@ -5,6 +5,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from gsgd_optax.core import trees
@@ -37,10 +38,10 @@ def load_params(
 
     Args:
         directory: The `checkpoint_dir` of the run.
-        like: The model or pytree that was trained, as a template. The result has its type and
-            sharding, and is in evaluation mode. Its trained arrays may be abstract. Frozen weights
-            are not in a checkpoint, so they are taken from it. Without `like`, the result is
-            nested dicts of arrays.
+        like: The model or pytree that was trained, as a template. The result has its type, dtypes
+            and sharding, and is in evaluation mode. Its trained arrays may be abstract. Frozen
+            weights are not in a checkpoint, so they are taken from it. Without `like`, the result
+            is nested dicts of arrays.
         best: Whether to return the run's `best_params` instead of its latest weights.
         optimizer: The run's optimizer. Only a checkpoint from version 0.2.0 or earlier needs it.
 
@@ -76,22 +77,21 @@ def _read_params(checkpoint: "Checkpoint", like: Tree, best: bool, optimizer: An
         )
     prefixes = _BEST_PREFIXES if best and not metadata.get("is_best") else _EVAL_PREFIXES
     templates, stored_names = trees.index_by_path(like), set(metadata["arrays"])
-    default_sharding = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
     paths, targets = {}, {}
     for trained_prefix, prefix in zip(_TRAINED_PREFIXES, prefixes, strict=True):
         for name, x in checkpoint.list_types(trained_prefix).items():
             suffix = name.removeprefix(trained_prefix)
             name = prefix + suffix if prefix + suffix in stored_names else name
             paths[name] = parse_path(suffix.removesuffix(".value"))
-            template = x if like is None else templates.get(tuple(map(str, paths[name])))
+            path = tuple(map(str, paths[name]))
+            template = x if like is None else templates.get(path)
             if template is None or np.shape(template) != x.shape:
                 found = "no such leaf" if template is None else f"shape {np.shape(template)}"
                 raise ValueError(
-                    f"The checkpoint has params{suffix} of shape {x.shape}, and like has {found}: "
-                    "pass the model that was trained."
+                    f"The checkpoint has {trees.format_path(path)} of shape {x.shape}, and like "
+                    f"has {found}: pass the model that was trained."
                 )
-            sharding = getattr(template, "sharding", None) or default_sharding
-            targets[name] = jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+            targets[name] = jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=_get_sharding(template))
 
     arrays = checkpoint.read_arrays(targets)
 
@@ -109,4 +109,25 @@ def _read_params(checkpoint: "Checkpoint", like: Tree, best: bool, optimizer: An
             optimizer, build_tree(trained, lambda _: None)
         )
         params = eval_params(params, opt_state)
-    return params
+    return params if like is None else jax.tree.map(_cast_to_template, params, like)
+
+
+def _cast_to_template(x: Any, template: Any) -> Any:
+    is_float_array = isinstance(x, jax.Array) and trees.is_float(x) and trees.is_float(template)
+    return x.astype(jnp.result_type(template)) if is_float_array else x
+
+
+def _get_sharding(template: Any) -> jax.sharding.Sharding:
+    """The template's sharding on real devices. `nnx.eval_shape` leaves its mesh abstract."""
+    sharding = getattr(template, "sharding", None)
+    mesh = getattr(sharding, "mesh", None)
+    if sharding is None or (mesh is not None and mesh.empty):
+        return jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    if not isinstance(mesh, jax.sharding.AbstractMesh):
+        return sharding
+    if jax.sharding.get_mesh().shape != mesh.shape:
+        raise ValueError(
+            f"like is sharded over an abstract mesh {dict(mesh.shape)}, which has no devices: call "
+            "load_params inside jax.set_mesh(mesh)."
+        )
+    return jax.NamedSharding(jax.sharding.get_mesh(), sharding.spec)

@@ -100,12 +100,15 @@ def make_result(
     continuation = Continuation(run, describe_settings(source, state))
     if source.iterator is not None:
         continuation = continuation._replace(checksum=source.compute_checksum(), source=source)
+    history = {name: x.copy() for name, x in final_run.history.get_columns().items()}
+    if "step" in history and np.array_equal(history["step"], history["step"].round()):
+        history["step"] = history["step"].astype(int)  # Rows from epochs have NaN there.
     return FitResult(
         params=params,
         train_params=model.merge_variables(state.variables)[0],
         opt_state=state.opt_state,
         model_state=model_state,
-        history={name: x.copy() for name, x in final_run.history.get_columns().items()},
+        history=history,
         epochs=run.position.epoch,
         steps=run.position.step,
         stop_reason=stop_reason,

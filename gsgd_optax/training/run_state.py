@@ -63,5 +63,7 @@ def check_same_settings(
     unlisted_count = len(differences) - _LISTED_DIFFERENCE_COUNT
     if unlisted_count > 0:
         differences[_LISTED_DIFFERENCE_COUNT:] = [f"and {unlisted_count} more"]
+    if stored.get("batch_size") != passed.get("batch_size"):
+        differences.append("batch_size counts the samples of all accumulation_steps")
     if differences:
         raise ValueError(f"{title}: {'; '.join(differences)}. Pass the stored values, or {fix}.")

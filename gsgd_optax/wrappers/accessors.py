@@ -12,8 +12,10 @@ from gsgd_optax.core.trees import Path, Tree
 from gsgd_optax.precision.master_weights import MasterWeightsState, get_master_weight
 from gsgd_optax.stages.heavy_ball import HeavyBallState, LookaheadHeavyBallState
 from gsgd_optax.stages.learning_rate import CombineMomentsState, LearningRateState
+from gsgd_optax.stages.schedule_free import ScheduleFreeState
 from gsgd_optax.wrappers.state_tree import (
     StateNode,
+    check_step_is_final,
     compute_lookahead_offsets,
     get_array,
     iterate_states,
@@ -131,6 +133,8 @@ def eval_params(params: Tree, opt_state: optax.OptState) -> Tree:
             keys = (keys for keys, _ in jax.tree.leaves_with_path(params))
             chosen = node.values.get_eval_params(_WeightsByKeyPath(get_weights() | points, keys))
             points |= {trees.get_path(keys): x for keys, x in chosen.items()}
+            if node.has_type(ScheduleFreeState):
+                check_step_is_final(node, {trees.get_path(keys): None for keys in chosen})
         elif isinstance(node.state, optax.contrib.ScheduleFreeState):
             weights = get_weights() | points
             z = {k: x for k, x in trees.index_by_path(node.state.z).items() if k in weights}

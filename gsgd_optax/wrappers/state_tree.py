@@ -103,19 +103,25 @@ def get_array(field: Any) -> jax.Array:
 def compute_lookahead_offsets(heavy_ball: StateNode) -> dict[Path, jax.Array]:
     """From W_k to the lookahead point, at each leaf of one `heavy_ball`."""
     steps = trees.index_by_path(storage.unpack(heavy_ball.values.slot["trace"]))
-    later_states = iter(heavy_ball.later_states)
+    check_step_is_final(heavy_ball, steps)
+    coefficient = get_array(heavy_ball.state.scalars["lookahead"])
+    return {path: coefficient * step for path, step in steps.items()}
+
+
+def check_step_is_final(stage: StateNode, paths: Mapping[Path, Any]) -> None:
+    """Raise if a transform after `lr_schedule` may change a step that `stage` has recorded."""
+    later_states = iter(stage.later_states)
     for state in later_states:
         if find_unique_state(state, LearningRateState) is not None:
             break
     for state in later_states:
-        if not _is_masked_out(state, steps):
+        if not _is_masked_out(state, paths):
             raise ValueError(
-                f"A transform with {type(state).__name__} follows lr_schedule. It may change "
-                "the step, so the lookahead point would be wrong. Move scaling into the rate, "
-                "projections into gx.proximal, and frozen leaves into optax.partition."
+                f"A transform with {type(state).__name__} follows lr_schedule. It may change the "
+                "step, so the lookahead point or the schedule-free average would be wrong. Move "
+                "scaling into the rate, projections into gx.proximal, and frozen leaves into "
+                "optax.partition."
             )
-    coefficient = get_array(heavy_ball.state.scalars["lookahead"])
-    return {path: coefficient * step for path, step in steps.items()}
 
 
 def _is_masked_out(state: Any, paths: Mapping[Path, Any]) -> bool:

@@ -51,7 +51,9 @@ multiply_with_jvp.defjvps(lambda t, _, x, w: t @ w.T, lambda t, _, x, w: x @ t.T
 
 
 def make_mesh():
-    return jax.make_mesh((1, 2), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)
+    return jax.make_mesh(
+        (1, 2), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2, devices=jax.devices("cpu")
+    )
 
 
 def multiply_shards(x, w):

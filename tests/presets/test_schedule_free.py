@@ -46,3 +46,15 @@ def test_a_stage_that_needs_the_iterate_raises(stage):
     optimizer = optax.chain(gx.schedule_free_average(), stage, gx.lr_schedule(0.1))
     with pytest.raises(ValueError, match="remove one of the two"):
         optimizer.update(1.0, optimizer.init(0.0), 0.0)
+
+
+def test_a_transform_after_the_average_raises_and_a_partition_freezes():
+    params, labels = {"a": 1.0, "frozen": 1.0}, {"a": False, "frozen": True}
+    chained = optax.chain(gx.schedule_free_sgd(0.1), optax.freeze(labels))
+    with pytest.raises(ValueError, match=r"optax\.partition"):
+        gx.eval_params(params, chained.init(params))
+    groups = {False: gx.schedule_free_sgd(0.1), True: optax.set_to_zero()}
+    optimizer = optax.partition(groups, labels)
+    updates, state = optimizer.update(params, optimizer.init(params), params)
+    actual = gx.eval_params(optax.apply_updates(params, updates), state)
+    assert actual == pytest.approx({"a": 0.9, "frozen": 1.0})

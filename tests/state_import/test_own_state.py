@@ -174,7 +174,7 @@ def test_random_key_of_another_transform_is_kept():
 
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_result_has_the_sharding_of_init(axis_type):
-    mesh = jax.make_mesh((4,), ("x",), axis_types=(axis_type,))
+    mesh = jax.make_mesh((4,), ("x",), axis_types=(axis_type,), devices=jax.devices("cpu"))
     params = jax.device_put(np.ones(128, jnp.bfloat16), NamedSharding(mesh, PartitionSpec("x")))
     optimizer = gx.lars(0.1, state_dtype=jnp.int8)
     expected = jax.tree.map(lambda x: x.sharding, optimizer.init(params))
@@ -185,7 +185,7 @@ def test_result_has_the_sharding_of_init(axis_type):
 
 @pytest.mark.parametrize("is_committed", [False, True])
 def test_result_shares_no_buffer(is_committed):
-    params = jax.device_put(runs.make_tree(0), jax.devices()[1] if is_committed else None)
+    params = jax.device_put(runs.make_tree(0), jax.devices("cpu")[1] if is_committed else None)
     optimizer = optax.contrib.schedule_free(gx.gsgd(0.1), 0.1)  # Its init stores the params.
     source = optimizer.init(params)
     state = gx.import_state(optimizer, params, source)

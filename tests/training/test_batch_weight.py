@@ -38,7 +38,7 @@ def run_reference(steps):
     return w, np.mean(losses)
 
 
-@pytest.mark.parametrize("mesh", [None, jax.make_mesh((2,), ("data",))])
+@pytest.mark.parametrize("mesh", [None, jax.make_mesh((2,), ("data",), devices=jax.devices("cpu"))])
 @pytest.mark.parametrize("is_stream", [False, True])
 def test_accumulation_and_the_history_weigh_by_tokens(is_stream, mesh):
     """The first step has parts of 4 and 64 tokens, and the second one a part of none."""

@@ -210,7 +210,11 @@ def test_keys_and_empty_arrays_resume_on_another_number_of_devices(tmp_path):
         "model_state": {"key": jax.random.key(0)},
         "batch_size": 25,
     }
-    for epochs, mesh in ((1, None), (2, jax.make_mesh((4,), ("data",))), (3, None)):
+    for epochs, mesh in (
+        (1, None),
+        (2, jax.make_mesh((4,), ("data",), devices=jax.devices("cpu"))),
+        (3, None),
+    ):
         result = fit(epochs=epochs, mesh=mesh, checkpoint_dir=tmp_path, **options)
     assert_close(result.params, fit(epochs=3, **options).params)
 

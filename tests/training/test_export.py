@@ -133,13 +133,27 @@ def test_load_params_knows_a_best_evaluation_at_the_end(tmp_path):
 
 
 def test_like_gives_the_sharding_and_the_other_leaves(saved_run):
-    sharding = jax.NamedSharding(jax.make_mesh((4,), ("data",)), jax.P("data"))
+    sharding = jax.NamedSharding(
+        jax.make_mesh((4,), ("data",), devices=jax.devices("cpu")), jax.P("data")
+    )
     like = PARAMS | {"w": jax.ShapeDtypeStruct((4,), jnp.float32, sharding=sharding), "name": "a"}
     loaded = gx.load_params(saved_run[0], like)
     assert (loaded["w"].sharding, loaded.pop("name")) == (sharding, "a")
     assert_close(loaded, saved_run[1].params, 0)
-    with pytest.raises(ValueError, match=r"params\['w'\] of shape \(4,\), and like has shape \(3,"):
+    with pytest.raises(ValueError, match=r"has w of shape \(4,\), and like has shape \(3,"):
         gx.load_params(saved_run[0], PARAMS | {"w": np.zeros(3)})
+
+
+def test_like_gives_the_dtype_and_may_have_an_abstract_mesh(saved_run):
+    mesh = jax.make_mesh((4,), ("data",), devices=jax.devices("cpu"))
+    sharding = jax.NamedSharding(mesh.abstract_mesh, jax.P("data"))
+    like = PARAMS | {"w": jax.ShapeDtypeStruct((4,), jnp.bfloat16, sharding=sharding)}
+    with pytest.raises(ValueError, match=r"inside jax\.set_mesh"):
+        gx.load_params(saved_run[0], like)
+    with jax.set_mesh(mesh):
+        loaded = gx.load_params(saved_run[0], like)["w"]
+    assert (loaded.sharding, loaded.dtype) == (jax.NamedSharding(mesh, jax.P("data")), jnp.bfloat16)
+    np.testing.assert_array_equal(loaded, saved_run[1].params["w"].astype(jnp.bfloat16))
 
 
 def test_load_params_skips_damaged_weights(tmp_path, caplog):

@@ -39,6 +39,7 @@ def test_callbacks_receive_the_means_since_the_last_row():
     )
     _, losses, sizes, grad_norms = run_reference(batches)
     assert [step for step, _ in calls] == result.history["step"].tolist() == [5, 10, 12]
+    assert result.history["step"].dtype.kind == "i"
     for index, (step, metrics) in enumerate(calls):
         steps = slice(5 * index, step)
         loss, grad_norm = (np.average(x[steps], weights=sizes[steps]) for x in (losses, grad_norms))

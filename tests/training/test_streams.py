@@ -80,7 +80,7 @@ def test_a_source_may_reuse_its_buffers(any_model_size):
     assert_matches_reference(fit(generate_batches(), steps=6), BATCHES[:6])
 
 
-@pytest.mark.parametrize("mesh", [None, jax.make_mesh((2,), ("data",))])
+@pytest.mark.parametrize("mesh", [None, jax.make_mesh((2,), ("data",), devices=jax.devices("cpu"))])
 def test_a_further_batch_shape_compiles_only_the_model(mesh, caplog):
     def compute_shifted_loss(params, batch):
         return compute_loss(params, batch) + 0.125
@@ -157,7 +157,7 @@ def test_batches_are_sharded_over_the_mesh(any_model_size):
         )
         return compute_loss(params, batch)
 
-    mesh = jax.make_mesh((4,), ("data",))
+    mesh = jax.make_mesh((4,), ("data",), devices=jax.devices("cpu"))
     result = fit(BATCHES[:6], loss_fn=compute_inspected_loss, steps=8, mesh=mesh)
     assert shard_shapes == {(2, 4)}
     assert len(result.params["w"].devices()) == 4

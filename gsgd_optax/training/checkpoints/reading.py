@@ -92,6 +92,8 @@ class Checkpoint(NamedTuple):
             # Orbax would find a damaged index in each of its reads, and leave the others pending.
             tensorstore.KvStore.open({"driver": "ocdbt", "base": files}).result().list().result()
             yield
+        except (RuntimeError, MemoryError):  # These come from the devices, not from the files.
+            raise
         except Exception as error:  # Orbax wraps the errors of its reads in this type.
             raise CorruptCheckpointError(f"{self.path}: {error}") from error
 
