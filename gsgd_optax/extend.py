@@ -13,6 +13,7 @@ from gsgd_optax.core.state import Buffer, FirstMomentState, LeafArray, evaluate_
 from gsgd_optax.core.tree_math import (
     AxisName,
     average_over_replicas,
+    compute_max_norm,
     compute_norm,
     divide_safely,
     dot,
@@ -88,6 +89,7 @@ __all__ = [
     "check_positive",
     "check_signature",
     "check_state_dtype",
+    "compute_max_norm",
     "compute_norm",
     "divide_safely",
     "dot",

@@ -13,6 +13,7 @@ from gsgd_optax.core import sharding, trees
 from gsgd_optax.core.trees import Tree
 
 AxisName = Hashable | None
+_MAX_CHAIN_LENGTH = 16
 
 
 def _reduce_across_shards(op: Any, local: jax.Array, axis_name: AxisName) -> jax.Array:
@@ -58,12 +59,22 @@ def average_over_replicas(
     return tree
 
 
+def _reduce_scalars(op: Any, scalars: list[jax.Array]) -> jax.Array:
+    """XLA's CPU backend copies a chain of scalar operations into the kernel of every consumer.
+
+    With one link and one consumer for each leaf, compiling would take quadratic time.
+    """
+    if len(scalars) <= _MAX_CHAIN_LENGTH:
+        return functools.reduce(op, scalars)
+    return op.reduce(lax.optimization_barrier(jnp.stack(scalars)))  # Or XLA restores the chain.
+
+
 def sum_tree(tree: Tree, axis_name: AxisName = None) -> jax.Array:
     """The sum of all elements, and of all shards along the `shard_map` axis `axis_name`."""
     sums = [
         _reduce_across_shards(lax.psum, jnp.sum(leaf), axis_name) for leaf in jax.tree.leaves(tree)
     ]
-    return functools.reduce(jnp.add, sums) if sums else jnp.zeros([])
+    return _reduce_scalars(jnp.add, sums) if sums else jnp.zeros([])
 
 
 def dot(a: Tree, b: Tree, axis_name: AxisName = None) -> jax.Array:
@@ -71,16 +82,19 @@ def dot(a: Tree, b: Tree, axis_name: AxisName = None) -> jax.Array:
     return sum_tree(jax.tree.map(lambda x, y: (x.conj() * y).real, a, b), axis_name)
 
 
-def _compute_max_abs(tree: Tree, axis_name: AxisName) -> jax.Array:
-    """The largest entry. Dividing by it first keeps the squares in range."""
-    info = jnp.finfo(trees.get_scalar_dtype(tree))
+def compute_max_norm(tree: Tree, axis_name: AxisName = None) -> jax.Array:
+    """The largest magnitude of any element, or 0 if there is none."""
     peaks = [
-        _reduce_across_shards(
-            lax.pmax, jnp.max(jnp.abs(lax.stop_gradient(x)), initial=0), axis_name
-        )
+        _reduce_across_shards(lax.pmax, jnp.max(jnp.abs(x), initial=0), axis_name)
         for x in jax.tree.leaves(tree)
     ]
-    return jnp.minimum(functools.reduce(jnp.maximum, peaks, jnp.asarray(info.tiny)), info.max / 8)
+    return _reduce_scalars(jnp.maximum, peaks) if peaks else jnp.zeros([])
+
+
+def _compute_max_abs(tree: Tree, axis_name: AxisName) -> jax.Array:
+    """A divisor that keeps the squares of `tree` in range."""
+    info = jnp.finfo(trees.get_scalar_dtype(tree))
+    return jnp.clip(compute_max_norm(lax.stop_gradient(tree), axis_name), info.tiny, info.max / 8)
 
 
 def _normalize_by_max_abs(

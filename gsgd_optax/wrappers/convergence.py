@@ -8,8 +8,8 @@ import optax
 
 from gsgd_optax.core import trees
 from gsgd_optax.core.trees import Tree
+from gsgd_optax.extend import compute_max_norm
 from gsgd_optax.stages.quasi_newton import QuasiNewtonState
-from gsgd_optax.stages.quasi_newton.curvature import compute_max_norm
 from gsgd_optax.wrappers.state_tree import get_array, iterate_states
 
 

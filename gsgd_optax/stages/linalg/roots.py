@@ -22,12 +22,12 @@ def _compute_square_roots(a: jax.Array, least_eigenvalue: float) -> tuple[jax.Ar
         low = min(scales[-1] * x * (3 - (scales[-1] * x) ** 2) / 2 for x in (low, 1))
     identity = jnp.broadcast_to(jnp.eye(a.shape[-1], dtype=a.dtype), a.shape)
 
-    def iterate(roots: Any, s: jax.Array) -> tuple[Any, None]:
+    def run_iteration(roots: Any, s: jax.Array) -> tuple[Any, None]:
         y, z = roots
         factor = 1.5 * s * identity - 0.5 * s**3 * multiply(z, y)
         return (multiply(y, factor), multiply(factor, z)), None
 
-    return jax.lax.scan(iterate, (a, identity + 0 * a), jnp.array(scales, a.dtype))[0]
+    return jax.lax.scan(run_iteration, (a, identity + 0 * a), jnp.array(scales, a.dtype))[0]
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

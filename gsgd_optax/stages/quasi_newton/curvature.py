@@ -20,11 +20,6 @@ def add_scaled(a: Leaves, scale: Any, b: Leaves) -> Leaves:
     return [(x + scale * y).astype(x.dtype) for x, y in zip(a, b, strict=True)]
 
 
-def compute_max_norm(tree: Tree) -> jax.Array:
-    peaks = [jnp.max(jnp.abs(x), initial=0) for x in jax.tree.leaves(tree)]
-    return functools.reduce(jnp.maximum, peaks) if peaks else jnp.zeros([])
-
-
 def _compute_products(stacks: Any, leaves: Leaves) -> jax.Array:
     """The inner product of `leaves` with each entry of the stacks."""
 

@@ -3,8 +3,16 @@
 import jax
 import jax.numpy as jnp
 
-from gsgd_optax.extend import Tree, abs_sq, divide_safely, dot, sum_tree, zeros_like
-from gsgd_optax.stages.quasi_newton.curvature import Secant, compute_max_norm
+from gsgd_optax.extend import (
+    Tree,
+    abs_sq,
+    compute_max_norm,
+    divide_safely,
+    dot,
+    sum_tree,
+    zeros_like,
+)
+from gsgd_optax.stages.quasi_newton.curvature import Secant
 from gsgd_optax.stages.quasi_newton.packing import Leaves
 
 SMALL_SIZE = 10  # With fewer weights, their initial magnitudes are taken as their units.

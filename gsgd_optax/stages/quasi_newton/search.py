@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gsgd_optax.extend import dot, normalize_tree, select
+from gsgd_optax.extend import compute_max_norm, dot, normalize_tree, select
 from gsgd_optax.stages.quasi_newton.bounds import Box
-from gsgd_optax.stages.quasi_newton.curvature import CurvaturePairs, add_scaled, compute_max_norm
+from gsgd_optax.stages.quasi_newton.curvature import CurvaturePairs, add_scaled
 from gsgd_optax.stages.quasi_newton.diagonal import SMALL_SIZE, estimate_diagonal, update_diagonal
 from gsgd_optax.stages.quasi_newton.packing import Leaves
 from gsgd_optax.stages.quasi_newton.trial import (

@@ -14,6 +14,7 @@ from gsgd_optax.extend import (
     UpdateContext,
     average_over_replicas,
     check_count,
+    compute_max_norm,
     injectable,
     make_stage,
     match_sharding,
@@ -22,7 +23,7 @@ from gsgd_optax.extend import (
     zeros_like,
 )
 from gsgd_optax.stages.quasi_newton.bounds import Bounds, Box, check_bounds, make_box
-from gsgd_optax.stages.quasi_newton.curvature import compute_max_norm, init_pairs
+from gsgd_optax.stages.quasi_newton.curvature import init_pairs
 from gsgd_optax.stages.quasi_newton.diagonal import init_diagonal
 from gsgd_optax.stages.quasi_newton.packing import Leaves, Packing
 from gsgd_optax.stages.quasi_newton.search import Iterate, advance_search
