@@ -208,8 +208,10 @@ class StepStore:
             self._write_arrays(name, [np.zeros(1)])
             self._orbax.wait_until_finished()
         finally:
-            if self.is_primary:
-                self._delete_step(name)
+            # After a failure Orbax may still be writing. `take_ownership` deletes what remains.
+            with contextlib.suppress(OSError):
+                if self.is_primary:
+                    self._delete_step(name)
 
     @contextlib.contextmanager
     def _lock_directory(self) -> Iterator[None]:
