@@ -68,10 +68,10 @@ def continue_run(
         return run
     if has_same_data:
         exhausted_length = run.exhausted_length * continues_iterator
-        run.position = source.seek(run.position, run.iterator_state, exhausted_length)
+        run.position = source.seek_position(run.position, run.iterator_state, exhausted_length)
     else:  # A new iterator has nothing to skip.
         epoch_step = run.position.epoch_step * (source.iterator is None)
-        run.position = source.seek(run.position._replace(epoch_step=epoch_step), None)
+        run.position = source.seek_position(run.position._replace(epoch_step=epoch_step), None)
     return run
 
 

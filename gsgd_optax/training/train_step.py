@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import optax
 
 from gsgd_optax.core import trees
+from gsgd_optax.core.tree_math import sum_tree
 from gsgd_optax.core.trees import Tree
 from gsgd_optax.training import optimizer_state
 from gsgd_optax.training.model import Metrics, Variables
@@ -182,4 +183,4 @@ def _select_state(condition: Any, first: TrainState, second: TrainState) -> Trai
 
 def _compute_norm(grads: Tree) -> jax.Array:
     squares = [jnp.sum(trees.abs_sq(g)) for g in jax.tree.leaves(trees.get_weights(grads))]
-    return jnp.sqrt(sum(square.astype(float) for square in squares))
+    return jnp.sqrt(sum_tree(optax.tree.cast(squares, float)))

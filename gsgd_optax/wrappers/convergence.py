@@ -1,7 +1,5 @@
 """Convergence tests that read any optimizer's state."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -44,7 +42,7 @@ def compute_projected_gradient_norm(
             remaining = {path: g for path, g in remaining.items() if path not in paths}
     norms += map(compute_max_norm, remaining.values())
     dtype = trees.get_scalar_dtype(params)
-    return functools.reduce(jnp.maximum, (x.astype(dtype) for x in norms), jnp.zeros([], dtype))
+    return compute_max_norm(optax.tree.cast(norms, dtype)).astype(dtype)
 
 
 def rejects_nonfinite_steps(opt_state: optax.OptState) -> bool:

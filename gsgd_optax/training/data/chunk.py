@@ -158,12 +158,12 @@ class BatchSource(abc.ABC):
         """If batch shapes may vary and steps run in a loop, return arrays of the first shape."""
         return None
 
-    def seek(self, position: Position, state: Any, exhausted_length: int = 0) -> Position:
+    def seek_position(self, position: Position, state: Any, exhausted_length: int = 0) -> Position:
         """Prepare to continue a run, and return the position at which it continues."""
         return position
 
     def get_iterator_state(self, position: Position) -> Any:
-        """Return the `state` for a later `seek` to `position`."""
+        """Return the `state` for a later call of `seek_position` with `position`."""
         return None
 
     def is_reproducible(self) -> bool:

@@ -32,7 +32,7 @@ class HostBatch(NamedTuple):
     def from_leaves(cls, leaves: list[Any], structure: Any) -> "HostBatch":
         return cls(leaves, (structure, [(x.shape, x.dtype) for x in leaves]))
 
-    def unflatten(self) -> Tree:
+    def build_tree(self) -> Tree:
         return self.signature[0].unflatten(self.leaves)
 
 
@@ -76,7 +76,7 @@ class StepReader:
             self.buffer.append(step)
         return step
 
-    def seek(self, epoch_step: int, stored: IteratorState | None) -> None:
+    def seek_step(self, epoch_step: int, stored: IteratorState | None) -> None:
         """Move to a step of this epoch: to `stored` if that is possible, and then by reading."""
         if stored is not None and hasattr(self._iterator, "set_state"):
             self._restore_state(stored)
@@ -121,7 +121,7 @@ class StepReader:
             self._microbatches.append(batch)
         batches, self._microbatches = self._microbatches, []
         groups = tuple(
-            jax.tree.map(_stack_arrays, *(batch.unflatten() for batch in group))
+            jax.tree.map(_stack_arrays, *(batch.build_tree() for batch in group))
             for _, group in itertools.groupby(batches, lambda batch: batch.signature)
         )
         return HostBatch.from_leaves(*trees.flatten(Microbatches(groups))) if groups else None

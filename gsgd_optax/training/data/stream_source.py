@@ -77,16 +77,18 @@ class StreamSource(BatchSource):
             return None  # Each process has its own state, and only one writes the metadata.
         return self._reader.find_state(position.epoch, position.epoch_step)
 
-    def seek(self, position: Position, state: Any, exhausted_length: int = 0) -> Position:
+    def seek_position(self, position: Position, state: Any, exhausted_length: int = 0) -> Position:
         """If an iterator ended after `exhausted_length` steps, a longer one continues its epoch."""
         if self.iterator is not None and exhausted_length and position.epoch_step == 0:
-            earlier = self.seek(Position(position.step, position.epoch - 1, exhausted_length), None)
+            earlier = self.seek_position(
+                Position(position.step, position.epoch - 1, exhausted_length), None
+            )
             return earlier if self._reader.peek_step() else position
         if self.iterator is not None:
             self._reader.epoch = position.epoch
         elif position.epoch != self._reader.epoch:
             self._reader.start_epoch(position.epoch)
-        self._reader.seek(position.epoch_step, state)
+        self._reader.seek_step(position.epoch_step, state)
         return position
 
     def restart_reading(self) -> None:
@@ -155,7 +157,7 @@ class StreamSource(BatchSource):
 
 
 def _list_batches(step: HostBatch, max_count: int) -> list[Tree]:
-    batch = step.unflatten()
+    batch = step.build_tree()
     if not isinstance(batch, Microbatches):
         return [batch]
     indices = range(min(max_count, count_samples(batch.groups[0])))
